@@ -1,0 +1,33 @@
+"""Memory planning for hybrids: no buffers per node, and our saved inputs charged instead.
+
+Retired by: a way for an algorithm to declare its own verify scratch, as a model can.
+"""
+
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.runtime_context import get_spec
+
+from ddtree_patches.hooks import Hooks
+from sglang_ddtree.backends.hybrid import gdn_layers, saved_for
+
+
+def _charge_saved_inputs(_: None, runner: Any, *args: Any, **kwargs: Any) -> None:
+    if gdn_layers(runner) and not runner.is_draft_worker:
+        saved = saved_for(runner, get_spec().speculative_num_draft_tokens, "meta")
+        planner = runner.kv_cache_configurator
+        planner.allocate_intermediate_ssm = False
+        planner.extra_mamba_cache_bytes_per_request_row += sum(part.nbytes for part in saved)
+
+
+def _without_node_buffers(*args: Any, **kwargs: Any) -> tuple[tuple, dict]:
+    return args, kwargs | {"speculative_num_draft_tokens": None}
+
+
+HOOKS: Hooks = {
+    "sglang.srt.model_executor.model_runner.ModelRunner.init_kv_cache_configurator": (
+        HookType.AFTER,
+        _charge_saved_inputs,
+    ),
+    "sglang.srt.mem_cache.memory_pool.MambaPool.__init__": (HookType.BEFORE, _without_node_buffers),
+}

@@ -1,0 +1,119 @@
+"""The target's choice at each node, through SGLang's sampling pipeline.
+
+The pipeline applies penalties, grammars, biases and custom processors to each node's logits
+according to that node's own ancestors. We then pick tokens and walk the tree.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.layers.sampler import create_sampler
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.sampling.host_verify_tree import HostVerifyTree
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
+from sglang.srt.sampling.verify_accept import BlockAccept
+from sglang.srt.sampling.verify_rows import VerifyRows
+from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
+
+from ddtree_kernels.accept import Accepted
+from ddtree_kernels.ops import ops_for
+from ddtree_kernels.sample import DRAWS, Law
+from ddtree_kernels.tree import Tree
+
+_stock_sampler = functools.cache(create_sampler)
+
+
+class RoundSampling:
+    """Made before the verify pass starts, so that a grammar's work on the host overlaps it."""
+
+    def __init__(
+        self, pipeline: SamplingPipeline, batch: ScheduleBatch, tree: Tree, positions: torch.Tensor
+    ) -> None:
+        self.tree, self.positions, self.draft_input = tree, positions, batch.spec_info
+        links = tree.first_child, tree.next_sibling
+        rows = VerifyRows(tree.tokens, positions, *links, custom_mask=tree.mask.flatten(), full_mask=False)
+        self.step = pipeline.bind_verify(batch, rows)
+        self.host_tree = HostVerifyTree.from_device(*links, tree.tokens) if self.step.needs_host_tree else None
+
+    def accept(
+        self, output: LogitsProcessorOutput, barrier: Callable | None, generator: torch.Generator
+    ) -> tuple[Accepted, BlockAccept]:
+        """The path, and its tokens as SGLang took them; a custom processor can cut those short."""
+        batch = self.step.batch
+        logits, info = self.step.adjust(output, host_tree=self.host_tree, barrier=barrier)
+        path = choose_path(self.tree, self.positions, logits, info, generator)
+
+        # From here on the path is a chain, to which SGLang's own bookkeeping applies.
+        wants_masks = info.sampling_mask_batch_indices is not None
+        if batch.return_logprob or wants_masks:
+            output.replace_next_token_logits(logits[path.rows.flatten()])
+        masks = SpeculativeSamplingMaskCapture.from_logits(
+            info,
+            next_token_logits=output.next_token_logits,
+            draft_input=self.draft_input,
+            draft_token_num=path.rows.shape[1],
+            bs=len(path.rows),
+        )
+        emitted = self.step.commit(as_block(path, batch.seq_lens), logits_output=output)
+        if wants_masks:
+            output.sampling_mask_output = masks.build_output(
+                accept_tokens=emitted.tokens, accept_lens=emitted.accept_lens
+            )
+        return path, emitted
+
+
+def choose_path(
+    tree: Tree,
+    positions: torch.Tensor,
+    logits: torch.Tensor,
+    info: SamplingBatchInfo,
+    generator: torch.Generator | None = None,
+) -> Accepted:
+    """positions [bs, N]; logits [bs * N, V], after the pipeline's stages."""
+    ops = ops_for(logits.device)
+    if info.facts.all_greedy:
+        return ops.accept(tree, logits, None)
+    if info.facts.seeded:
+        return ops.follow(tree, _seeded_picks(logits, info, positions))
+    bs, _, block = tree.lineage.shape
+    noise = torch.rand((bs, block, DRAWS), generator=generator, device=logits.device)
+    settings = info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps
+    return ops.accept(tree, logits, Law._make([*(setting.contiguous() for setting in settings), noise]))
+
+
+def as_block(path: Accepted, prefix_lens: torch.Tensor) -> BlockAccept:
+    return BlockAccept(
+        tokens=path.tokens,
+        accept_lens=path.lens,
+        num_correct_drafts=path.lens - 1,
+        bonus_tokens=path.bonus,
+        new_seq_lens=prefix_lens + path.lens,
+    )
+
+
+def compile_acceptance(tree: Tree, vocab: int) -> None:
+    """Accept once greedily and once by sampling, so that no request waits for Triton."""
+    logits = tree.tokens.new_zeros((tree.tokens.numel(), vocab), dtype=torch.float32)
+    greedy = SamplingBatchInfo.greedy(len(tree.tokens), vocab_size=vocab, device=logits.device)
+    for info in (greedy, dataclasses.replace(greedy, facts=type(greedy.facts)())):
+        choose_path(tree, tree.depths, logits, info)
+
+
+def _seeded_picks(logits: torch.Tensor, info: SamplingBatchInfo, positions: torch.Tensor) -> torch.Tensor:
+    """SGLang's own sampler at every node, [bs, N]: its draw depends on seed and position alone."""
+    nodes = positions.shape[1]
+    picks = []
+    # One request at a time bounds the sampler's float64 copies of the logits.
+    for request, own_logits in enumerate(logits.split(nodes)):
+        per_node = {
+            name: getattr(info, name)[request : request + 1].repeat_interleave(nodes, 0)
+            for name in ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seeds")
+        }
+        own_info = dataclasses.replace(info, sampling_mask_batch_indices=None, **per_node)
+        output = LogitsProcessorOutput(next_token_logits=own_logits.clone())
+        picks.append(_stock_sampler()(output, own_info, False, None, None, positions[request]))
+    return torch.stack(picks).long()

@@ -1,0 +1,95 @@
+"""Tiny random targets and drafters.
+
+With 16 tokens a tree holds most first tokens, so a random drafter has side branches accepted.
+"""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+ALPHABET = ["<eos>", "<mask>", *"abcdefghijklmn"]
+EOS, MASK, VOCAB = 0, 1, len(ALPHABET)
+CONTEXT = 512
+
+_COMMON = dict(
+    vocab_size=VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=4,
+    num_attention_heads=4, num_key_value_heads=2, head_dim=32, max_position_embeddings=CONTEXT,
+    initializer_range=0.15, eos_token_id=EOS, bos_token_id=None, tie_word_embeddings=False,
+)  # fmt: skip
+_HYBRID = dict(
+    layer_types=["linear_attention", "full_attention"] * 2, full_attention_interval=2,
+    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=32,
+    mtp_num_hidden_layers=1,
+)  # fmt: skip
+_EXPERTS = dict(
+    num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32
+)
+TARGETS = {
+    "dense": ("qwen3", {}),
+    "hybrid": ("qwen3_5_text", _HYBRID),
+    "moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS),
+}
+
+
+def save_target(kind, folder):
+    """Returns the Transformers model."""
+    torch.manual_seed(0)
+    model_type, settings = TARGETS[kind]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON, **settings))
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if name.endswith("A_log"):
+            parameter.fill_(-3)  # a slow decay, so that a wrong state shows for long
+        if name.endswith("q_norm.weight"):
+            parameter += 1.5  # sharp attention and loud embeddings keep greedy output from looping
+        if name.endswith("embed_tokens.weight"):
+            parameter *= 10
+    model.eval().save_pretrained(folder)
+    if kind == "hybrid":
+        save_file(_with_mtp_head(model.state_dict()), folder / "model.safetensors", {"format": "pt"})
+
+    tokenizer = Tokenizer(models.WordLevel({text: i for i, text in enumerate(ALPHABET)}, "<mask>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(folder)
+    return model
+
+
+def _with_mtp_head(weights):
+    """The head is a copy of the last layer, which mostly passes the hidden state on."""
+    head = {
+        name.replace("model.layers.3.", "mtp.layers.0."): weight.clone()
+        for name, weight in weights.items()
+        if name.startswith("model.layers.3.")
+    }
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    head |= {f"mtp.{name}.weight": torch.zeros(64) for name in norms}
+    return weights | head | {"mtp.fc.weight": torch.cat([torch.eye(64), torch.eye(64)], 1)}
+
+
+def save_drafter(folder, **overrides):
+    """A drafter in z-lab's format, with one sliding-window layer and one full one."""
+    torch.manual_seed(1)
+    config = _COMMON | dict(
+        architectures=["DFlashDraftModel"], model_type="qwen3", num_hidden_layers=2, head_dim=16,
+        layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=8,
+        rope_theta=1e4, rms_norm_eps=1e-6, hidden_act="silu", attention_bias=False, dtype="float32",
+        block_size=6, num_target_layers=4, dflash_config=dict(mask_token_id=MASK, target_layer_ids=[0, 2]),
+    ) | overrides  # fmt: skip
+    shapes = {"fc": (64, 128), "hidden_norm": (64,), "norm": (64,)}
+    for layer in range(2):
+        parts = {
+            "self_attn.q_proj": (64, 64), "self_attn.k_proj": (32, 64), "self_attn.v_proj": (32, 64),
+            "self_attn.o_proj": (64, 64), "self_attn.q_norm": (16,), "self_attn.k_norm": (16,),
+            "mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128),
+            "input_layernorm": (64,), "post_attention_layernorm": (64,),
+        }  # fmt: skip
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in parts.items()}
+    weights = {
+        f"{name}.weight": torch.randn(shape) * 0.15 + (len(shape) == 1) for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
