@@ -26,12 +26,13 @@ def serve(
     log: Path,
     env: Mapping[str, str] | None = None,
     timeout_s: float = 1800,
+    launcher: str = "sglang.launch_server",
 ) -> Iterator[str]:
     """Yield the server's URL once it has answered its own warm-up request."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "sglang.launch_server", "--host", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, "-m", launcher, "--host", "127.0.0.1", "--port", str(port)]
     # Left to themselves, torch's process groups listen on every interface.
     rendezvous = tempfile.TemporaryDirectory()
     loopback = {

@@ -4,10 +4,11 @@
 def install() -> None:
     """The `sglang.srt.plugins` entry point; it runs in every process, whatever the algorithm.
 
-    It adds only a flag and an algorithm's name. Hooks that change behaviour go in
+    On a GPU server it adds only a flag and an algorithm's name. Hooks that change behaviour go in
     once DDTREE is chosen.
     """
-    from ddtree_patches import algorithm, flags
+    from ddtree_patches import algorithm, cpu, flags
 
     flags.install()
     algorithm.install()
+    cpu.install()

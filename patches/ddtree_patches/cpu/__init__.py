@@ -27,3 +27,11 @@ def activate() -> str | None:
     ):
         return None
     return _PLATFORM
+
+
+def install() -> None:
+    """The hooks that must precede the model runner; the platform installs the rest."""
+    if activate():
+        from ddtree_patches.cpu import threads
+
+        hooks.apply(threads.HOOKS)

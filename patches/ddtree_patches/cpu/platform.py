@@ -12,6 +12,9 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
+from ddtree_patches import hooks
+from ddtree_patches.cpu.linear import pack_weights
+
 BACKEND = "torch_native"
 _KV_TOKENS = 32768
 _RECURRENT_STATES = 80
@@ -42,6 +45,10 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         _install_hooks()
+        pack_weights(model)
+        for module in model.modules():
+            if hasattr(module, "use_table_qk_norm_rope"):  # a Triton kernel in bf16 drafters
+                vars(module)["use_table_qk_norm_rope"] = False
 
     def get_speculative_cache_locs_fn(self) -> Any:
         from ddtree_patches.cpu.baselines import window_slots
@@ -70,7 +77,6 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 @functools.cache
 def _install_hooks() -> None:
     """Once in the scheduler's process, where an error stops the server."""
-    from ddtree_patches import hooks
     from ddtree_patches.cpu import attention, baselines, gdn, helpers
 
     attention.register()
