@@ -16,7 +16,7 @@ CONTEXT = 512
 
 _COMMON = dict(
     vocab_size=VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=4,
-    num_attention_heads=4, num_key_value_heads=2, head_dim=32, max_position_embeddings=CONTEXT,
+    num_attention_heads=4, num_key_value_heads=2, head_dim=64, max_position_embeddings=CONTEXT,
     initializer_range=0.15, eos_token_id=EOS, bos_token_id=None, tie_word_embeddings=False,
 )  # fmt: skip
 _HYBRID = dict(

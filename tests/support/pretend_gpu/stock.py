@@ -1,0 +1,38 @@
+"""What the pretend GPU changes in SGLang, and how it watches a round."""
+
+from sglang.srt.plugins.hook_registry import HookType
+
+from ddtree_kernels import attention
+from ddtree_patches import hooks
+from ddtree_patches.cpu.gdn import TorchGDN
+from tests.support.pretend_gpu.device import forbid_syncs
+
+
+def _watch_round(forward, worker, batch, *args, **kwargs):
+    if not batch.forward_mode.is_decode():
+        return forward(worker, batch, *args, **kwargs)
+    with forbid_syncs("a round"):
+        return forward(worker, batch, *args, **kwargs)
+
+
+def _gdn_prefill(backend, forward_batch, **inputs):
+    """The interpreter cannot run SGLang's chunked kernels. A verify pass must never get here."""
+    assert not forward_batch.forward_mode.is_target_verify()
+    twin = TorchGDN(backend._model_runner)
+    twin.init_forward_metadata(forward_batch)
+    return twin.forward_extend(**inputs)
+
+
+_GDN = "sglang.srt.layers.attention.linear.gdn_backend.GDNAttnBackend."
+_REPLACED = {
+    "sglang.kernels.ops.sampling.argmax_jit.argmax": lambda logits, **_: logits.argmax(-1),
+    _GDN + "forward_extend": _gdn_prefill,
+    _GDN + "supports_prefill_graph_extend": lambda backend: False,
+    "sglang.srt.layers.attention.linear.gdn_backend.prewarm_gdn_prefill_kernels": lambda *a, **k: None,
+}
+
+
+def install():
+    attention._PROGRAMS = 8  # the interpreter runs programs one after another
+    round_ = "sglang_ddtree.worker.DDTreeWorker.forward_batch_generation"
+    hooks.apply({round_: (HookType.AROUND, _watch_round)} | {name: (HookType.REPLACE, new) for name, new in _REPLACED.items()})
