@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.kernels.ops.speculative.dflash import _prepare_dflash_draft_block_unchecked
+from sglang.srt.environ import envs
 from sglang.srt.lora.layers import unwrap_lora_layer
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -47,8 +48,12 @@ class DFlashHost(stock.DFlashWorkerV2):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         nodes = get_spec().speculative_num_draft_tokens
-        # The stock worker takes this setting for the draft block.
-        with get_spec().override(speculative_num_draft_tokens=get_spec().speculative_dflash_block_size):
+        with (
+            # The stock worker takes this setting for the draft block.
+            get_spec().override(speculative_num_draft_tokens=get_spec().speculative_dflash_block_size),
+            # Past the context that it was trained on, a drafter only gets fewer tokens accepted.
+            envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.override(True),
+        ):
             super().__init__(*args, **kwargs)
         self.speculative_num_draft_tokens = self.nodes = nodes
 

@@ -151,6 +151,15 @@ def check_drafter(config: Any) -> None:
         )
 
 
+def check_capacity(cache_tokens: int, reserved: int) -> None:
+    """`reserved`: the slots that the scheduler keeps past each request's prefix."""
+    if cache_tokens <= 2 * reserved:
+        raise RefusedError(
+            f"each request reserves {reserved} tokens for its trees, and the KV cache holds {cache_tokens}",
+            f"Lower {BUDGET_FLAG} below {max(2, cache_tokens // 4 - 1)}, or raise --mem-fraction-static or --max-total-tokens",
+        )
+
+
 def check_loaded(runner: Any) -> None:
     """Refuse what shows only once a model is loaded and its cache type is known."""
     for name, _ in runner.model.named_parameters():

@@ -51,20 +51,23 @@ class DDTreeWorker(DFlashHost):
             self.draft_tail(drafted.hidden, window.tokens[:, : self.block_size].flatten())
         tree = self.trees.first(len(batch.seq_lens))
 
-        positions = batch.seq_lens[:, None] + tree.depths
+        positions = self.positions(batch, tree)
         sampling = RoundSampling(self.model_runner.sampling_pipeline, batch, tree, positions)
         verified = self.run_target(batch, window, tree.tokens, positions)
         output = verified.logits_output
         path, emitted = sampling.accept(output, self.target_worker.sampling_barrier, self.generator)
 
-        self._commit(batch, window, path, emitted.accept_lens)
+        self.commit(batch, window, path, emitted.accept_lens)
         if on_publish is not None:
             on_publish(emitted.new_seq_lens)
         hidden = output.hidden_states.index_select(0, path.rows.flatten())
         self.feed_drafter(drafted, hidden, emitted.accept_lens)
         return self.close_round(verified, emitted)
 
-    def _commit(self, batch: ScheduleBatch, window: Window, path: Accepted, lens: torch.Tensor) -> None:
+    def positions(self, batch: ScheduleBatch, tree: Tree) -> torch.Tensor:
+        return batch.seq_lens[:, None] + tree.depths
+
+    def commit(self, batch: ScheduleBatch, window: Window, path: Accepted, lens: torch.Tensor) -> None:
         """Move the path's KV to the window's front, and advance recurrent state along it."""
         front = window.slots[:, : self.block_size].flatten()
         self.model_runner.token_to_kv_pool.move_kv_cache(front, window.slots.gather(1, path.nodes).flatten())

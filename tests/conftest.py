@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -22,3 +23,24 @@ def device():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("served")
+
+
+@pytest.fixture(scope="session")
+def tiny(scratch):
+    """tiny(kind) is the folder of a tiny target, and the same model in Transformers."""
+    from tests.support.models import save_target
+
+    return functools.cache(lambda kind: (scratch / kind, save_target(kind, scratch / kind)))
+
+
+@pytest.fixture(scope="session")
+def drafter(scratch):
+    from tests.support.models import save_drafter
+
+    save_drafter(scratch / "drafter")
+    return scratch / "drafter"

@@ -37,10 +37,10 @@ class DDTree(CustomSpecAlgo):
 
 
 def _worker_class(_: Any) -> type:
-    from ddtree_patches import gdn_memory
+    from ddtree_patches import gdn_memory, seeds, startup
     from sglang_ddtree.worker import DDTreeWorker
 
-    hooks.apply(gdn_memory.HOOKS)
+    hooks.apply({**gdn_memory.HOOKS, **seeds.HOOKS, **startup.HOOKS})
     return DDTreeWorker
 
 

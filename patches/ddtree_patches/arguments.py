@@ -12,7 +12,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree import refusals
-from sglang_ddtree.settings import ALGORITHM, BUDGET_FLAG, MAX_BLOCK, RefusedError, read_budget
+from sglang_ddtree.settings import ALGORITHM, BUDGET_FLAG, MAX_BLOCK, RefusedError, read_budget, read_self_check
 
 # Without --max-running-requests: SGLang's own limit under speculation, or fewer requests if
 # their trees would pass this many rows, each of which holds fp32 logits.
@@ -24,7 +24,8 @@ def _choose_backend(arguments: Any) -> None:
     resolved = resolving_view(arguments)
     refusals.check_request_for_ddtree(arguments)
     refusals.check_features(resolved)
-    read_budget()
+    read_budget(resolved.device)
+    read_self_check()
     if resolved.device == "cuda" and resolved.attention_backend is None:
         # FA3 is the fastest on Hopper, and plans nothing on the host.
         hopper = torch.cuda.get_device_capability()[0] == 9
@@ -40,7 +41,7 @@ def _size_round(arguments: Any) -> None:
     drafter = _drafter_config(resolved)
     refusals.check_drafter(drafter)
 
-    budget, block = read_budget(), resolved.speculative_dflash_block_size
+    budget, block = read_budget(resolved.device), resolved.speculative_dflash_block_size
     block = drafter.resolve_block_size(default=16) if block is None else block
     # A round can leave one checkpoint of recurrent state, so a path must not cross two.
     longest = min(MAX_BLOCK, resolved.mamba_track_interval) if recurrent else MAX_BLOCK

@@ -6,7 +6,22 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from sglang_ddtree.settings import BUDGET_FLAG, BUDGET_VARIABLE, MAX_BUDGET
+from sglang_ddtree import settings
+
+_FLAGS = (
+    (
+        settings.BUDGET_FLAG,
+        settings.BUDGET_VARIABLE,
+        "auto|N",
+        f"drafted nodes in each tree, 1 to {settings.MAX_BUDGET}",
+    ),
+    (
+        settings.SELF_CHECK_FLAG,
+        settings.SELF_CHECK_VARIABLE,
+        "on|off",
+        "compare a tree with plain decoding at start",
+    ),
+)
 
 
 class _SetVariable(argparse.Action):
@@ -15,13 +30,9 @@ class _SetVariable(argparse.Action):
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        BUDGET_FLAG,
-        action=_SetVariable,
-        const=BUDGET_VARIABLE,
-        metavar="N|auto",
-        help=f"DDTREE: drafted nodes in each tree, 1 to {MAX_BUDGET}. Default: {BUDGET_VARIABLE}, or auto.",
-    )
+    for flag, variable, values, meaning in _FLAGS:
+        text = f"DDTREE: {meaning}. Default: {variable}, or {values.split('|')[0]}."
+        parser.add_argument(flag, action=_SetVariable, const=variable, metavar=values, help=text)
 
 
 def install() -> None:

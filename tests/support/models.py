@@ -8,7 +8,12 @@ import json
 import torch
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 ALPHABET = ["<eos>", "<mask>", *"abcdefghijklmn"]
 EOS, MASK, VOCAB = 0, 1, len(ALPHABET)
@@ -28,32 +33,59 @@ _EXPERTS = dict(
     num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32
 )
 TARGETS = {
-    "dense": ("qwen3", {}),
+    "dense": ("qwen3", dict(rope_parameters=dict(rope_type="default", rope_theta=30.0))),
     "hybrid": ("qwen3_5_text", _HYBRID),
     "moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS),
 }
+# Laid out as Qwen3.6 is: a vision tower, and M-RoPE in the text model.
+IMAGE_TOKENS = {"<|vision_start|>": 12, "<|image_pad|>": 13, "<|vision_end|>": 14, "<|video_pad|>": 15}
+_VISION = dict(
+    text_config=_COMMON | _HYBRID | dict(rope_parameters=dict(
+        rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25,
+        mrope_interleaved=True, mrope_section=[3, 3, 2],
+    )),
+    vision_config=dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=1, out_hidden_size=64, num_position_embeddings=64, deepstack_visual_indexes=[]),
+    vision_start_token_id=12, image_token_id=13, vision_end_token_id=14, video_token_id=15,
+    tie_word_embeddings=False,
+)  # fmt: skip
 
 
 def save_target(kind, folder):
     """Returns the Transformers model."""
     torch.manual_seed(0)
-    model_type, settings = TARGETS[kind]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON, **settings))
+    if kind == "vision":
+        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_5", **_VISION))
+    else:
+        model_type, settings = TARGETS[kind]
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON, **settings))
     for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith("A_log"):
             parameter.fill_(-3)  # a slow decay, so that a wrong state shows for long
         if name.endswith("q_norm.weight"):
-            parameter += 1.5  # sharp attention and loud embeddings keep greedy output from looping
+            parameter += 2.5  # sharp attention and loud embeddings keep greedy output from looping
         if name.endswith("embed_tokens.weight"):
-            parameter *= 10
+            parameter *= 25
     model.eval().save_pretrained(folder)
     if kind == "hybrid":
         save_file(_with_mtp_head(model.state_dict()), folder / "model.safetensors", {"format": "pt"})
 
-    tokenizer = Tokenizer(models.WordLevel({text: i for i, text in enumerate(ALPHABET)}, "<mask>"))
+    special = list(IMAGE_TOKENS) if kind == "vision" else []
+    words = ALPHABET[: VOCAB - len(special)] + special
+    tokenizer = Tokenizer(models.WordLevel({text: i for i, text in enumerate(words)}, "<mask>"))
+    tokenizer.add_special_tokens(special)
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(folder)
+    if kind == "vision":
+        images = dict(
+            size=dict(shortest_edge=1024, longest_edge=65536), patch_size=16, temporal_patch_size=2,
+            merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3, processor_class="Qwen3VLProcessor",
+        )  # fmt: skip
+        for name, class_key in (
+            ("preprocessor_config", {"image_processor_type": "Qwen2VLImageProcessor"}),
+            ("video_preprocessor_config", {"video_processor_type": "Qwen3VLVideoProcessor"}),
+        ):
+            (folder / f"{name}.json").write_text(json.dumps(images | class_key))
     return model
 
 

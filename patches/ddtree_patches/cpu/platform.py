@@ -41,7 +41,9 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)
         # SGLang compiles small helpers at their first call, which would stall a request on g++.
         torch.compiler.set_stance("force_eager")
-        torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[assignment,method-assign]
+        # SGLang calls these two on any device, and torch's need a GPU.
+        for method in ("record_stream", "pin_memory"):
+            setattr(torch.Tensor, method, lambda tensor, *_: tensor)
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         _install_hooks()

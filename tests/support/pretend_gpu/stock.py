@@ -6,13 +6,7 @@ from ddtree_kernels import attention
 from ddtree_patches import hooks
 from ddtree_patches.cpu.gdn import TorchGDN
 from tests.support.pretend_gpu.device import forbid_syncs
-
-
-def _watch_round(forward, worker, batch, *args, **kwargs):
-    if not batch.forward_mode.is_decode():
-        return forward(worker, batch, *args, **kwargs)
-    with forbid_syncs("a round"):
-        return forward(worker, batch, *args, **kwargs)
+from tests.support.watched_server import watch_rounds
 
 
 def _gdn_prefill(backend, forward_batch, **inputs):
@@ -34,5 +28,5 @@ _REPLACED = {
 
 def install():
     attention._PROGRAMS = 8  # the interpreter runs programs one after another
-    round_ = "sglang_ddtree.worker.DDTreeWorker.forward_batch_generation"
-    hooks.apply({round_: (HookType.AROUND, _watch_round)} | {name: (HookType.REPLACE, new) for name, new in _REPLACED.items()})
+    watch_rounds(forbid_syncs)
+    hooks.apply({name: (HookType.REPLACE, new) for name, new in _REPLACED.items()})

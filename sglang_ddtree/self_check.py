@@ -1,0 +1,134 @@
+"""At start, compare a branching round with the same tokens run as a plain sequence.
+
+A fault in tree verification gives fluent, wrong text, and often on one backend or GPU only. So
+the loaded model runs one path three ways: by SGLang's prefill, as a chain in a verify pass, and
+as the last branch of a full tree. The first two differ only by rounding, which sets the
+tolerance for this dtype, quantization and hardware.
+"""
+
+import copy
+import logging
+import random
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from ddtree_kernels.ops import ops_for
+from ddtree_kernels.tree import Tree
+from sglang_ddtree.rehearsal import prefilled
+from sglang_ddtree.settings import SELF_CHECK_FLAG, RefusedError
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LEN = 8  # short, so that a wrongly visible node gets a real share of attention
+_DEPTH = 4
+_MARGIN = 3  # how many times the rounding error a real fault must be
+_MOST_ROUNDING = 0.5
+
+
+def _distances(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Per row of [R, V], the error relative to the spread of the expected logits."""
+    logits, expected = (x.float() - x.float().mean(1, keepdim=True) for x in (logits, expected))
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).nan_to_num(torch.inf)
+
+
+class _Trial:
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.worker = scheduler, scheduler.draft_worker
+        self.nodes, self.block = self.worker.nodes, self.worker.block_size
+        self.depth = min(_DEPTH, self.block - 1, max(1, (self.nodes - 1) // 2))
+        # The first ids of a large vocabulary are special or single bytes.
+        vocab = self.worker.model_runner.model_config.vocab_size
+        self.words, self.random = range(min(vocab // 8, 1000), min(vocab, 8000)), random.Random(0)
+        self.prompt = self.draw(_PROMPT_LEN)
+        self.path, self.sequel = self.draw(self.depth + 1), self.draw(self.depth + 1)
+        self.branch = [0, *range(self.nodes - self.depth, self.nodes)]
+
+    def draw(self, count: int) -> list[int]:
+        return self.random.choices(self.words, k=count)
+
+    def plain(self, before: list[int], tokens: list[int]) -> torch.Tensor:
+        """The logits after each of `tokens`, each from a prefill of its own."""
+        rows = []
+        for end in range(1, len(tokens) + 1):
+            with prefilled(self.scheduler, before + tokens[:end]) as (_, logits):
+                rows.append(logits)
+        return torch.cat(rows)
+
+    def verify(self, batch: Any, tokens: list[int], nodes: Sequence[int]) -> torch.Tensor:
+        """The logits of `tokens` as a path through `nodes`; fresh decoys hang from the root."""
+        parents, all_tokens = torch.zeros(1, self.nodes, dtype=torch.int64), torch.tensor([self.draw(self.nodes)])
+        parents[0, list(nodes)] = torch.tensor([-1, *nodes[:-1]])
+        all_tokens[0, list(nodes)] = torch.tensor(tokens)
+        self.tree = self.worker.trees.first(1)
+        for buffer, field in zip(self.tree, Tree.from_parents(parents, self.block)._replace(tokens=all_tokens), strict=True):
+            buffer.copy_(field)
+        self.verified, self.window = copy.copy(batch), self.worker.open_window(batch)
+        positions = self.worker.positions(batch, self.tree)
+        result = self.worker.run_target(self.verified, self.window, self.tree.tokens, positions)
+        return result.logits_output.next_token_logits[list(nodes)]
+
+    def commit_branch(self, batch: Any) -> bool:
+        """Accept the branch of the last `verify`; returns whether its KV reached the front."""
+        runner = self.worker.model_runner
+        layers = [m.layer_id for m in runner.model.modules() if isinstance(m, RadixAttention)]
+        caches = [x.view(torch.uint8) for layer in layers for x in runner.token_to_kv_pool.layer_router.read(layer).kv()]
+        slots = self.window.slots[0]
+        expected = [cache[slots[self.branch]] for cache in caches]
+
+        # Tokens are replaced by node numbers, which no decoy shares.
+        numbered = self.tree._replace(tokens=torch.arange(self.nodes, device=slots.device)[None])
+        picks = torch.full((1, self.nodes), -1)
+        picks[0, self.branch[:-1]] = torch.tensor(self.branch[1:])
+        path = ops_for(slots.device).follow(numbered, picks.to(slots.device))
+        self.worker.commit(self.verified, self.window, path, path.lens)
+        batch.seq_lens = batch.seq_lens + len(self.branch)
+        batch.seq_lens_cpu = batch.seq_lens_cpu + len(self.branch)
+        front = slots[: len(self.branch)]
+        return all(torch.equal(cache[front], rows) for cache, rows in zip(caches, expected, strict=True))
+
+    def faults(self) -> Iterator[str]:
+        """The first fault is the likeliest cause of any others."""
+        expected = self.plain(self.prompt, self.path)
+        expected_sequel = self.plain(self.prompt + self.path, self.sequel)
+        chain = range(self.depth + 1)
+        with prefilled(self.scheduler, self.prompt) as (batch, _):
+            self.rounding = float(_distances(self.verify(batch, self.path, chain), expected).max())
+            if self.rounding > _MOST_ROUNDING:
+                yield f"the verify pass itself (a chain's logits are off by {self.rounding:.1%})"
+            eps = torch.finfo(self.worker.model_runner.dtype).eps
+            tolerance, self.worst = _MARGIN * max(self.rounding, eps, 1e-5), 0.0
+
+            def differ(part: str, logits: torch.Tensor, others: torch.Tensor) -> Iterator[str]:
+                # The median ignores a row where rounding has switched an expert.
+                error = float(_distances(logits, others).median())
+                self.worst = max(self.worst, error)
+                if error > tolerance:
+                    yield f"{part} (logits are off by {error:.2%}, and rounding by {self.rounding:.2%})"
+
+            first, second = (self.verify(batch, self.path, self.branch)[1:] for _ in range(2))
+            yield from differ("the tree mask, as a node depends on other branches", first, second)
+            yield from differ("the positions of nodes, or their order in a recurrent layer", second, expected[1:])
+            if not self.commit_branch(batch):
+                yield "the move of the accepted path's KV"
+            sequel = self.verify(batch, self.sequel, chain)
+            yield from differ("the commit of recurrent state along the accepted path", sequel, expected_sequel)
+
+
+@torch.no_grad()
+def check(scheduler: Any) -> None:
+    """Raise `RefusedError` unless trees give this model's own logits. The pools must be idle."""
+    started, trial = time.perf_counter(), _Trial(scheduler)
+    if faults := list(trial.faults()):
+        raise RefusedError(
+            f"in its self-check a tree gave other results than plain decoding. The likely fault is in {faults[0]}",
+            "Try another --attention-backend or --disable-cuda-graph, and report this with your GPU's "
+            f"name. To serve regardless, at the risk of wrong text, pass {SELF_CHECK_FLAG} off",
+        )
+    logger.info(
+        "DDTREE passed its self-check in %.1f s: a tree's logits are off by %.2g, a chain's by %.2g.",
+        time.perf_counter() - started, trial.worst, trial.rounding,
+    )  # fmt: skip

@@ -1,0 +1,104 @@
+"""Each test starts a server of its own, with several settings that do not hide each other."""
+
+import base64
+import io
+
+import pytest
+import torch
+from PIL import Image
+
+from sglang_ddtree.server import ServerFailedError
+from tests.support.models import CONTEXT, save_drafter
+from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, start
+
+
+def test_one_node_and_a_drafter_with_a_shorter_context(scratch, tiny):
+    """The tree is narrower than the draft block, which must still fit at the context limit."""
+    target, model = tiny("hybrid")
+    save_drafter(scratch / "short", max_position_embeddings=64, block_size=16)
+    with start(scratch, target, "--speculative-ddtree-budget 1", scratch / "short") as client:
+        answers = assert_greedy(client, model, [random_prompt(CONTEXT - 42), random_prompt(60)])
+        assert any(len(seen["path"]) == 2 for answer in answers for seen in client.rounds(answer))
+
+
+@pytest.mark.parametrize(
+    ("kind", "budget", "flags"),
+    [("dense", 64, "--page-size 4 --disable-overlap-schedule"), ("hybrid", 16, "--page-size 16")],
+)
+def test_pages_and_retraction(scratch, tiny, drafter, kind, budget, flags):
+    target, model = tiny(kind)
+    flags += f" --speculative-ddtree-budget {budget} --max-total-tokens 768 --schedule-conservativeness 0.1"
+    with start(scratch, target, flags, drafter) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in range(16, 32)], tokens=150)
+        assert any(answer["meta_info"]["num_retractions"] for answer in answers)
+        assert_greedy(client, model, [random_prompt(5)])
+
+
+def test_the_largest_tree_up_to_the_context_limit(scratch, tiny, drafter):
+    target, model = tiny("hybrid")
+    flags = "--speculative-ddtree-budget 511 --page-size 64 --context-length 128"
+    with start(scratch, target, flags, drafter) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in (87, 63, 64, 65)])
+        rounds = [seen for answer in answers for seen in client.rounds(answer)]
+        assert max(seen["batch"] for seen in rounds) == 4
+        assert max(seen["path"][-1] for seen in rounds) > 256
+
+
+def test_two_ranks_agree_on_a_mixture_of_experts(scratch, tiny, drafter):
+    target, model = tiny("moe")
+    with start(scratch, target, "--tp-size 2", drafter) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in (3, 30, 31, 70)])
+        assert any(seen["side"] for answer in answers for seen in client.rounds(answer))
+        with client.fault("near ties"):
+            answers.append(client.generate(random_prompt(9), temperature=1.0, top_p=0.9))
+        for answer in answers:
+            first, second = (
+                [(seen["tokens"], seen["path"], seen["bonus"]) for seen in client.rounds(answer, rank)]
+                for rank in (0, 1)
+            )
+            assert first == second != []
+
+
+def test_two_replicas(scratch, tiny, drafter):
+    target, model = tiny("dense")
+    with start(scratch, target, "--dp-size 2", drafter) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in range(3, 9)])
+        assert {answer["meta_info"]["dp_rank"] for answer in answers} == {0, 1}
+
+
+def test_positions_after_an_image(scratch, tiny, drafter):
+    target, _ = tiny("vision")
+    picture = io.BytesIO()
+    Image.fromarray(torch.randint(256, (128, 160, 3), dtype=torch.uint8).numpy()).save(picture, "PNG")
+    logprobs = dict(return_logprob=True, top_logprobs_num=2)
+    image = dict(image_data=base64.b64encode(picture.getvalue()).decode())
+    cases = [
+        dict(prompt="ab<|vision_start|><|image_pad|><|vision_end|>cde", request=logprobs | image),
+        dict(prompt="abcde", request=logprobs),
+    ]
+    answers = []
+    for algorithm in (None, drafter):
+        with start(scratch, target, "--skip-server-warmup", algorithm) as client:
+            answers.append(client.generate_all(cases))
+    for plain, ours in zip(*answers, strict=True):
+        assert_same_answer(ours, plain)
+        assert any(seen["side"] and seen["batch"] == 2 for seen in client.rounds(ours))
+    assert answers[0][0]["meta_info"]["prompt_tokens"] == 7 + 20
+
+
+@pytest.mark.parametrize("algorithm", ["DFLASH", "NGRAM", "NEXTN"])
+def test_stock_algorithms_run_on_the_cpu_platform(scratch, tiny, drafter, algorithm):
+    target, model = tiny("hybrid")
+    flags = f"--speculative-algorithm {algorithm}"
+    flags += f" --speculative-draft-model-path {drafter}" * (algorithm == "DFLASH")
+    with start(scratch, target, flags) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in (1, 30, 200)], tokens=100)
+        assert max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 1.05
+        sampled = client.generate(random_prompt(30), tokens=100, temperature=1.0)
+        assert sampled["output_ids"][-50:] != answers[1]["output_ids"][50:100]
+
+
+def test_a_cache_too_small_for_one_tree_is_refused(scratch, tiny, drafter):
+    flags = "--speculative-ddtree-budget 256 --max-total-tokens 256"
+    with pytest.raises(ServerFailedError, match="DDTREE cannot start.*514"), start(scratch, tiny("dense")[0], flags, drafter):
+        pass

@@ -1,0 +1,44 @@
+"""The CUDA branches, with graphs: on a GPU if there is one, else on the pretend one."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.support.serving import assert_greedy, random_prompt, start
+
+REAL = torch.cuda.is_available()
+FLAGS = (
+    "--device cuda --dtype float16 --max-total-tokens 2048 --max-running-requests 4 "
+    "--max-mamba-cache-size 24 --mem-fraction-static 0.5 --chunked-prefill-size 64 --sampling-backend pytorch "
+    "--cuda-graph-bs-prefill 8 64 --mamba-track-interval 64 --skip-server-warmup"
+)
+# In fp16 a near tie can fall the other way; a wrong branch trails by whole units.
+MARGIN = 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "graphed"),
+    [("hybrid", "fa3", "1 4"), ("hybrid", "flashinfer", "2"), ("dense", "triton", "4")]
+    + [("dense", "fa3", "1 4"), ("dense", "flashinfer", "2"), ("hybrid", "triton", "4")] * REAL,
+)
+def test_rounds_are_exact_in_graphs_and_wait_for_nothing(scratch, tiny, drafter, kind, backend, graphed):
+    """Three requests finish in turn: graphs run padded and full, and past them a round runs eagerly."""
+    if REAL and backend == "fa3" and not importlib.util.find_spec("sgl_fa3"):
+        pytest.skip("FA3 is not installed")
+    target, model = tiny(kind)
+    flags = f"{FLAGS} --attention-backend {backend} --cuda-graph-bs-decode {graphed} --page-size 4"
+    flags += f" --speculative-ddtree-budget {63 if REAL else 11}"
+    launcher = "tests.support.watched_server" if REAL else "tests.support.pretend_gpu.server"
+    with start(scratch, target, flags, drafter, launcher, gpu=True) as client:
+        prompts = [random_prompt(length) for length in (1, 7, 58)]
+        answers = assert_greedy(client, model, prompts, tokens=200 if REAL else 5, margin=MARGIN)
+        assert sum(answer["meta_info"]["spec_accept_length"] for answer in answers) > 4
+        (again,) = assert_greedy(client, model, [prompts[2] + answers[2]["output_ids"]], 2, MARGIN)
+        assert again["meta_info"]["cached_tokens"] >= 64
+        sampled = client.generate(prompts[1], 3, temperature=1.0, top_k=5, top_p=0.9)
+        assert len(sampled["output_ids"]) == 3
+        log = client.log()
+    assert "passed its self-check" in log
+    assert "round: draft graphed, verify graphed" in log
+    assert ("round: draft eager, verify eager" in log) == (graphed == "2")

@@ -1,0 +1,190 @@
+"""One DDTREE server per kind of target, with the overlap scheduler and the prefix cache on."""
+
+import collections
+import itertools
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import cases
+from tests.support.laws import assert_fits, exact_law
+from tests.support.models import MASK, VOCAB
+from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, shortfall, start
+
+CHECKPOINT_INTERVAL = 64
+COMMON = "--enable-custom-logit-processor --chunked-prefill-size 64"
+FLAGS = {"dense": "", "hybrid": f"--mamba-track-interval {CHECKPOINT_INTERVAL}"}
+
+
+@pytest.fixture(scope="module", params=FLAGS)
+def served(request, scratch, tiny, drafter):
+    target, model = tiny(request.param)
+    with start(scratch, target, COMMON) as plain:
+        features, stop_cases, stops = cases.record(plain)
+    flags = f"{COMMON} {FLAGS[request.param]} --speculative-ddtree-budget 31"
+    with start(scratch, target, flags, drafter) as client:
+        yield SimpleNamespace(**locals(), hybrid=request.param == "hybrid")
+
+
+def test_greedy_tokens_are_the_targets_with_side_branches_accepted(served):
+    prompts = [random_prompt(length) for length in (1, 2, 17, 63, 64, 65, 150, 300)]
+    answers = assert_greedy(served.client, served.model, prompts, tokens=120)
+    for answer in answers:
+        rounds = served.client.rounds(answer)
+        assert len(rounds) >= 30
+        assert any(seen["side"] for seen in rounds)
+        assert any(seen["batch"] > 1 for seen in rounds)
+    assert any(seen["side"] and len(seen["path"]) > 2 for answer in answers for seen in served.client.rounds(answer))
+
+
+@pytest.mark.parametrize(
+    ("fault", "part"),
+    [("mask", "tree mask"), ("positions", "positions"), ("kv", "path's KV"), ("state", "recurrent state")],
+)
+def test_a_fault_fails_the_comparison_and_the_self_check(served, fault, part):
+    verdict = served.client.self_check_verdicts()[fault]
+    if fault == "state" and not served.hybrid:
+        assert verdict == "passed"
+        return
+    assert part in verdict
+    with served.client.fault(fault), pytest.raises(AssertionError):
+        assert_greedy(served.client, served.model, [random_prompt(5), random_prompt(6)])
+
+
+def test_a_drafter_without_finite_scores_costs_only_speed(served):
+    with served.client.fault("nan drafter"):
+        assert_greedy(served.client, served.model, [random_prompt(5), random_prompt(20)])
+
+
+@pytest.fixture(scope="module")
+def feature_answers(served):
+    """All features at once, so that each shares its batches with others."""
+    requests = {name: dict(prompt=cases.PROMPT) | case for name, case in cases.FEATURES.items()}
+    # Also in plain decoding, an untruncated seeded draw changes if its batch holds a truncated one.
+    alone = {name: served.client.generate(**requests.pop(name)) for name in ("seeded", "seeded with logprobs")}
+    return alone | dict(zip(requests, served.client.generate_all(requests.values()), strict=True))
+
+
+@pytest.mark.parametrize("feature", cases.FEATURES)
+def test_a_feature_gives_the_plain_servers_answer_and_still_speculates(served, feature_answers, feature):
+    answer = feature_answers[feature]
+    assert_same_answer(answer, served.features[feature])
+    if feature not in ("free", "streamed", "logprobs", "to the context limit"):
+        assert answer["output_ids"] != served.features["free"]["output_ids"]
+    # SGLang keeps one token a round for a processor that has not declared how it reads drafts.
+    if feature not in ("user's processor", "eos"):
+        assert answer["meta_info"]["spec_accept_length"] > 1.2
+
+
+def test_stops_cut_an_accepted_run_where_plain_decoding_stops(served):
+    for ours, plain in zip(served.client.generate_all(served.stop_cases), served.stops, strict=True):
+        assert_same_answer(ours, plain)
+
+
+def test_sampled_tokens_follow_the_targets_law(served):
+    """The first token comes from prefill; the next two come from the tree."""
+    settings = [
+        dict(temperature=1.0),
+        dict(temperature=1.5, top_k=5),
+        dict(temperature=0.8, top_p=0.8),
+        dict(temperature=1.2, min_p=0.2),
+        dict(temperature=1.4, top_k=8, top_p=0.9, min_p=0.1),
+        dict(temperature=0),
+    ]
+    draws, prompt = 500, random_prompt(4)
+    sampling = [setting | dict(max_new_tokens=3, ignore_eos=True) for setting in settings] * draws
+    answers = served.client.post("/generate", input_ids=[prompt] * len(sampling), sampling_params=sampling).json()
+
+    with torch.no_grad():
+        pairs = torch.cartesian_prod(torch.arange(VOCAB), torch.arange(VOCAB))
+        logits = served.model(torch.cat([torch.tensor(prompt).expand(len(pairs), -1), pairs], 1)).logits[:, -3:]
+    for index, setting in enumerate(settings[:-1]):
+        laws = torch.stack([exact_law(row, **setting) for row in logits.flatten(0, 1)]).view(VOCAB, VOCAB, 3, VOCAB)
+        law = torch.einsum("a,ab,abc->bc", laws[0, 0, 0], laws[:, 0, 1], laws[:, :, 2])
+        seen = collections.Counter(tuple(answer["output_ids"][1:]) for answer in answers[index :: len(settings)])
+        counts = torch.tensor([seen[pair] for pair in itertools.product(range(VOCAB), repeat=2)]).view(VOCAB, VOCAB)
+        for view in (torch.flatten, lambda x: x.sum(0), lambda x: x.sum(1)):
+            assert_fits(view(counts), view(law))
+    (greedy,) = {tuple(answer["output_ids"]) for answer in answers[len(settings) - 1 :: len(settings)]}
+    assert shortfall(served.model, prompt, list(greedy)) == 0
+
+
+def test_several_samples_of_one_prompt_differ(served):
+    answers = served.client.generate(cases.PROMPT, temperature=1.0, n=3)
+    assert len({tuple(answer["output_ids"]) for answer in answers}) == 3
+
+
+def test_sampling_masks_are_those_of_the_accepted_nodes(served):
+    answer = served.client.generate(cases.PROMPT, temperature=1.0, top_k=3, request=dict(return_sampling_mask=True))
+    with torch.no_grad():
+        logits = served.model(torch.tensor([cases.PROMPT + answer["output_ids"]])).logits[0]
+    expected = logits[len(cases.PROMPT) - 1 : -1].topk(3).indices.tolist()
+    assert list(map(set, answer["meta_info"]["output_token_sampling_mask"])) == list(map(set, expected))
+
+
+def test_an_answer_serves_as_a_cached_prefix(served):
+    """On a hybrid the hit is a checkpoint that a round left, in some cases from within a side branch."""
+    prompts = [random_prompt(length, seed=2) for length in range(44, 60)]
+    answers = assert_greedy(served.client, served.model, prompts, tokens=30)
+    assert any(
+        seen["side"] and seen["prefix"] + 1 < CHECKPOINT_INTERVAL <= seen["prefix"] + len(seen["path"])
+        for answer in answers
+        for seen in served.client.rounds(answer)
+    )
+    assert any(
+        seen["prefix"] < CHECKPOINT_INTERVAL < seen["prefix"] + len(seen["path"])
+        for answer in answers
+        for seen in served.client.rounds(answer)
+    )
+    logprobs = dict(return_logprob=True, top_logprobs_num=3)
+    again = [dict(prompt=p + a["output_ids"], tokens=8, request=logprobs) for p, a in zip(prompts, answers, strict=True)]
+    cached = served.client.generate_all(again)
+    served.client.flush()
+    for hit, cold in zip(cached, served.client.generate_all(again), strict=True):
+        assert hit["meta_info"]["cached_tokens"] >= CHECKPOINT_INTERVAL > cold["meta_info"]["cached_tokens"]
+        assert_same_answer(hit, cold)
+
+
+@torch.no_grad()
+def test_draft_logits_are_those_of_the_reference_model(served, drafter):
+    """After a chunked prefill, after side branches, and on a cached prefix; the window is 8."""
+    reference = pytest.importorskip("dflash.model").DFlashDraftModel.from_pretrained(drafter).eval()
+    prompt, block = random_prompt(100, seed=3), reference.block_size
+    cold = served.client.generate(prompt)
+    cached = served.client.generate(prompt := prompt + cold["output_ids"])
+    assert cached["meta_info"]["cached_tokens"] >= 64
+    tokens = torch.tensor([prompt + cached["output_ids"]])
+    states = served.model(tokens, output_hidden_states=True).hidden_states
+    context = torch.cat([states[layer + 1] for layer in reference.target_layer_ids], -1)
+    rounds = [seen for a in (cold, cached) for seen in served.client.rounds(a) if seen["prefix"] < tokens.shape[1]]
+    assert len(rounds) > 20
+    for seen in rounds:
+        length = seen["prefix"]
+        noise = torch.tensor([[tokens[0, length], *[MASK] * (block - 1)]])
+        hidden = reference(
+            position_ids=torch.arange(length + block)[None],
+            noise_embedding=served.model.get_input_embeddings()(noise),
+            target_hidden=context[:, :length],
+        )
+        expected = served.model.lm_head(hidden[0, 1:])
+        torch.testing.assert_close(torch.tensor(seen["draft_logits"]), expected, atol=1e-3, rtol=0)
+
+
+def test_aborted_requests_leave_their_neighbours_and_successors_alone(served):
+    def abort_after(events):
+        body = dict(input_ids=random_prompt(30, events), sampling_params=dict(max_new_tokens=400, ignore_eos=True))
+        lines = filter(None, served.client.post("/generate", **body, stream=True).iter_lines())
+        event = json.loads(next(itertools.islice(lines, events, None)).removeprefix(b"data: "))
+        served.client.post("/abort_request", rid=event["meta_info"]["id"])
+        return json.loads(list(lines)[-2].removeprefix(b"data: "))["meta_info"]["finish_reason"]["type"]
+
+    with ThreadPoolExecutor(4) as pool:
+        endings = pool.map(abort_after, (1, 3, 6, 10))
+        assert_greedy(served.client, served.model, [random_prompt(n, seed=4) for n in range(3, 15)])
+    assert list(endings) == ["abort"] * 4
+    time.sleep(0.5)  # idle, so that the scheduler counts its slots
+    assert_greedy(served.client, served.model, [random_prompt(8, seed=5)])
