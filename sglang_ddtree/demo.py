@@ -14,7 +14,7 @@ from sglang_ddtree.settings import BUDGET_VARIABLE, read_budget
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTER = Path(__file__).with_name("demo_drafter")
-_QUESTION = "A baker makes 48 rolls. She sells half in the morning and 15 in the afternoon. How many are left?"
+_QUESTION = "A baker makes 48 rolls. She sells half in the morning and 15 at noon. How many are left?"
 
 
 def add_command(commands: Any) -> None:
@@ -41,7 +41,7 @@ def chat_prompts(target: str, questions: list[str]) -> list[list[int]]:
     from transformers import AutoTokenizer
 
     chats = [[{"role": "user", "content": question}] for question in questions]
-    tokenizer = AutoTokenizer.from_pretrained(target)
+    tokenizer: Any = AutoTokenizer.from_pretrained(target)
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
 
@@ -60,7 +60,10 @@ def _run(options: argparse.Namespace) -> None:
     flags = ["--model-path", target, "--device", device, "--max-running-requests", "1"]
     flags += ["--speculative-algorithm", "DDTREE", "--speculative-draft-model-path", str(DRAFTER)]
     log = Path(tempfile.mkdtemp(prefix="sglang-ddtree-")) / "server.log"
-    print(f"Starting {TARGET} on {device} with {read_budget(device)} nodes a tree. Log: {log}", flush=True)
+    print(
+        f"Starting {TARGET} on {device} with {read_budget(device)} nodes a tree. Log: {log}",
+        flush=True,
+    )
     with serve(flags, log) as url:
         print(f"\n> {options.prompt}\n", flush=True)
         _stream(url, prompt, options.max_tokens)
@@ -70,7 +73,9 @@ def _stream(url: str, prompt: list[int], max_tokens: int) -> None:
     sampling = {"temperature": 0, "max_new_tokens": max_tokens}
     started, shown = time.perf_counter(), 0
     response = local_session().post(
-        f"{url}/generate", json={"input_ids": prompt, "sampling_params": sampling, "stream": True}, stream=True
+        f"{url}/generate",
+        json={"input_ids": prompt, "sampling_params": sampling, "stream": True},
+        stream=True,
     )
     if not response.ok:
         raise ServerFailedError(f"The server refused the request: {response.text}")

@@ -125,9 +125,7 @@ class DFlashHost(stock.DFlashWorkerV2):
             spec_info=self._draft_block_spec_info,
             capture_hidden_mode=CaptureHiddenMode.NULL,
             num_token_non_padded=(
-                tokens.new_full((), len(tokens), dtype=torch.int32)
-                if enable_num_token_non_padded()
-                else None
+                tokens.new_full((), len(tokens), dtype=torch.int32) if enable_num_token_non_padded() else None
             ),
             global_num_token_non_padded_cpu=len(tokens),
             can_run_decode_cuda_graph=batch.can_run_decode_cuda_graph,

@@ -1,6 +1,7 @@
 """From the drafter's output to a tree, as the tail of the draft graph."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ class Proposer:
     def __init__(
         self,
         trees: Tree,
-        head: torch.nn.Module,
+        head: Any,
         vocab: int,
         project: Callable[[torch.Tensor, int], torch.Tensor],
     ) -> None:
@@ -31,7 +32,10 @@ class Proposer:
             self.shard_size = head.shard_indices.num_org_elements
 
     def __call__(
-        self, hidden: torch.Tensor, block_tokens: torch.Tensor, _requests: torch.Tensor | None = None
+        self,
+        hidden: torch.Tensor,
+        block_tokens: torch.Tensor,
+        _requests: torch.Tensor | None = None,
     ) -> None:
         """hidden [bs * F, H]; block_tokens [bs * F], each block led by its anchor."""
         roots = block_tokens[:: self.block]

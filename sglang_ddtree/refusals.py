@@ -103,7 +103,7 @@ def check_features(arguments: Any) -> None:
     for reason, required in UNSUPPORTED.items():
         for name, neutral in required.items():
             value = getattr(arguments, name)
-            if value and value != neutral:
+            if value not in (neutral, None, []):
                 raise RefusedError(f"{_flag(name)} is not supported, as {reason}", "Remove it")
     for name in ("kv_cache_dtype", "speculative_draft_kv_cache_dtype"):
         if (value := getattr(arguments, name)) not in (None, *_KV_CACHE_TYPES):
@@ -156,18 +156,21 @@ def check_capacity(cache_tokens: int, reserved: int) -> None:
     if cache_tokens <= 2 * reserved:
         raise RefusedError(
             f"each request reserves {reserved} tokens for its trees, and the KV cache holds {cache_tokens}",
-            f"Lower {BUDGET_FLAG} below {max(2, cache_tokens // 4 - 1)}, or raise --mem-fraction-static or --max-total-tokens",
+            f"Lower {BUDGET_FLAG} below {max(2, cache_tokens // 4 - 1)}, "
+            "or raise --mem-fraction-static or --max-total-tokens",
         )
 
 
 def check_loaded(runner: Any) -> None:
     """Refuse what shows only once a model is loaded and its cache type is known."""
-    for name, _ in runner.model.named_parameters():
-        if "sink" in name:
-            raise RefusedError(
-                f"tree attention has no attention sinks, and the model has {name}",
-                "Use --speculative-algorithm DFLASH for this model",
-            )
+    model = runner.model
+    unusual = [name for name, _ in model.named_parameters() if "sink" in name]
+    unusual += [name for name, layer in model.named_modules() if getattr(layer, "xai_temperature_len", 0) > 0]
+    if unusual:
+        raise RefusedError(
+            f"tree attention has no sinks and no temperature by position, and the model has {unusual[0]}",
+            "Use --speculative-algorithm DFLASH for this model",
+        )
     e4m3 = runner.kv_cache_dtype == torch.float8_e4m3fn
     if e4m3 and runner.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         raise RefusedError(

@@ -37,7 +37,9 @@ class RoundSampling:
         links = tree.first_child, tree.next_sibling
         rows = VerifyRows(tree.tokens, positions, *links, custom_mask=tree.mask.flatten(), full_mask=False)
         self.step = pipeline.bind_verify(batch, rows)
-        self.host_tree = HostVerifyTree.from_device(*links, tree.tokens) if self.step.needs_host_tree else None
+        self.host_tree = (
+            HostVerifyTree.from_device(*links, tree.tokens) if self.step.needs_host_tree else None
+        )
 
     def accept(
         self, output: LogitsProcessorOutput, barrier: Callable | None, generator: torch.Generator

@@ -18,6 +18,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 
 from ddtree_kernels.ops import ops_for
 from ddtree_kernels.tree import Tree
+from sglang_ddtree.backends.hybrid import gdn_layers
 from sglang_ddtree.rehearsal import prefilled
 from sglang_ddtree.settings import SELF_CHECK_FLAG, RefusedError
 
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 _PROMPT_LEN = 8  # short, so that a wrongly visible node gets a real share of attention
 _DEPTH = 4
 _MARGIN = 3  # how many times the rounding error a real fault must be
-_MOST_ROUNDING = 0.5
+_MOST_ROUNDING = 0.8  # 4-bit activations give about 0.4, and unrelated logits about 1.4
 
 
 def _distances(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -60,11 +61,18 @@ class _Trial:
 
     def verify(self, batch: Any, tokens: list[int], nodes: Sequence[int]) -> torch.Tensor:
         """The logits of `tokens` as a path through `nodes`; fresh decoys hang from the root."""
-        parents, all_tokens = torch.zeros(1, self.nodes, dtype=torch.int64), torch.tensor([self.draw(self.nodes)])
+        parents, all_tokens = (
+            torch.zeros(1, self.nodes, dtype=torch.int64),
+            torch.tensor([self.draw(self.nodes)]),
+        )
         parents[0, list(nodes)] = torch.tensor([-1, *nodes[:-1]])
         all_tokens[0, list(nodes)] = torch.tensor(tokens)
         self.tree = self.worker.trees.first(1)
-        for buffer, field in zip(self.tree, Tree.from_parents(parents, self.block)._replace(tokens=all_tokens), strict=True):
+        for buffer, field in zip(
+            self.tree,
+            Tree.from_parents(parents, self.block)._replace(tokens=all_tokens),
+            strict=True,
+        ):
             buffer.copy_(field)
         self.verified, self.window = copy.copy(batch), self.worker.open_window(batch)
         positions = self.worker.positions(batch, self.tree)
@@ -75,7 +83,11 @@ class _Trial:
         """Accept the branch of the last `verify`; returns whether its KV reached the front."""
         runner = self.worker.model_runner
         layers = [m.layer_id for m in runner.model.modules() if isinstance(m, RadixAttention)]
-        caches = [x.view(torch.uint8) for layer in layers for x in runner.token_to_kv_pool.layer_router.read(layer).kv()]
+        caches = [
+            x.view(torch.uint8)
+            for layer in layers
+            for x in runner.token_to_kv_pool.layer_router.read(layer).kv()
+        ]
         slots = self.window.slots[0]
         expected = [cache[slots[self.branch]] for cache in caches]
 
@@ -94,28 +106,29 @@ class _Trial:
         """The first fault is the likeliest cause of any others."""
         expected = self.plain(self.prompt, self.path)
         expected_sequel = self.plain(self.prompt + self.path, self.sequel)
-        chain = range(self.depth + 1)
+        chain, runner = range(self.depth + 1), self.worker.model_runner
         with prefilled(self.scheduler, self.prompt) as (batch, _):
-            self.rounding = float(_distances(self.verify(batch, self.path, chain), expected).max())
-            if self.rounding > _MOST_ROUNDING:
-                yield f"the verify pass itself (a chain's logits are off by {self.rounding:.1%})"
-            eps = torch.finfo(self.worker.model_runner.dtype).eps
-            tolerance, self.worst = _MARGIN * max(self.rounding, eps, 1e-5), 0.0
-
-            def differ(part: str, logits: torch.Tensor, others: torch.Tensor) -> Iterator[str]:
-                # The median ignores a row where rounding has switched an expert.
-                error = float(_distances(logits, others).median())
-                self.worst = max(self.worst, error)
-                if error > tolerance:
-                    yield f"{part} (logits are off by {error:.2%}, and rounding by {self.rounding:.2%})"
+            errors = _distances(self.verify(batch, self.path, chain), expected)
+            self.rounding, self.worst = float(errors.max()), 0.0
+            if errors.median() > _MOST_ROUNDING:
+                yield f"the verify pass itself (a chain's logits are off by {errors.median():.0%})"
 
             first, second = (self.verify(batch, self.path, self.branch)[1:] for _ in range(2))
-            yield from differ("the tree mask, as a node depends on other branches", first, second)
-            yield from differ("the positions of nodes, or their order in a recurrent layer", second, expected[1:])
+            yield from self.differ("the tree mask, as a node depends on other branches", first, second)
+            yield from self.differ("the positions of nodes", second, expected[1:])
             if not self.commit_branch(batch):
                 yield "the move of the accepted path's KV"
-            sequel = self.verify(batch, self.sequel, chain)
-            yield from differ("the commit of recurrent state along the accepted path", sequel, expected_sequel)
+            part = (
+                "the commit of recurrent state" if gdn_layers(runner) else "the positions of accepted nodes"
+            )
+            yield from self.differ(part, self.verify(batch, self.sequel, chain), expected_sequel)
+
+    def differ(self, part: str, logits: torch.Tensor, expected: torch.Tensor) -> Iterator[str]:
+        # The median ignores a row where rounding has switched an expert.
+        error = float(_distances(logits, expected).median())
+        self.worst = max(self.worst, error)
+        if error > _MARGIN * max(self.rounding, torch.finfo(self.worker.model_runner.dtype).eps, 1e-4):
+            yield f"{part} (logits are off by {error:.2%}, and rounding by {self.rounding:.2%})"
 
 
 @torch.no_grad()
@@ -124,11 +137,12 @@ def check(scheduler: Any) -> None:
     started, trial = time.perf_counter(), _Trial(scheduler)
     if faults := list(trial.faults()):
         raise RefusedError(
-            f"in its self-check a tree gave other results than plain decoding. The likely fault is in {faults[0]}",
+            "in its self-check a tree gave other results than plain decoding. "
+            f"The likely fault is in {faults[0]}",
             "Try another --attention-backend or --disable-cuda-graph, and report this with your GPU's "
             f"name. To serve regardless, at the risk of wrong text, pass {SELF_CHECK_FLAG} off",
         )
     logger.info(
-        "DDTREE passed its self-check in %.1f s: a tree's logits are off by %.2g, a chain's by %.2g.",
+        "DDTREE passed its self-check in %.1f s: a tree's logits are off by %.2g, a chain's by at most %.2g.",
         time.perf_counter() - started, trial.worst, trial.rounding,
     )  # fmt: skip

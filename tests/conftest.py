@@ -10,7 +10,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -33,14 +37,14 @@ def scratch(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(scratch):
     """tiny(kind) is the folder of a tiny target, and the same model in Transformers."""
-    from tests.support.models import save_target
+    from bench.tiny_models import save_target
 
     return functools.cache(lambda kind: (scratch / kind, save_target(kind, scratch / kind)))
 
 
 @pytest.fixture(scope="session")
 def drafter(scratch):
-    from tests.support.models import save_drafter
+    from bench.tiny_models import save_drafter
 
     save_drafter(scratch / "drafter")
     return scratch / "drafter"

@@ -269,16 +269,18 @@ def _attend_torch(
 ) -> torch.Tensor:
     # For a single row, PyTorch's CPU attention is twice as fast in fp32 as in bf16.
     dtype, work_dtype = queries.dtype, torch.float32 if len(queries) == 1 else queries.dtype
-    keys, values = (
-        cache.index_select(0, slots).to(work_dtype).transpose(0, 1)[None] for cache in layer[:2]
-    )
+    keys, values = (cache.index_select(0, slots).to(work_dtype).transpose(0, 1)[None] for cache in layer[:2])
     queries, scale = queries.to(work_dtype).transpose(0, 1)[None], layer.scale * layer.key_scale
     if layer.soft_cap:
         # As an additive mask: the difference between the capped scores and the plain ones.
         scores = queries @ keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1).mT * scale
         capped = layer.soft_cap * (scores / layer.soft_cap).tanh()
         visible = (capped - scores).masked_fill(~visible, -math.inf)
-    output = torch.nn.functional.scaled_dot_product_attention(
-        queries, keys, values, visible, scale=scale, enable_gqa=True
-    )[0].transpose(0, 1).to(dtype)
+    output = (
+        torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=scale, enable_gqa=True
+        )[0]
+        .transpose(0, 1)
+        .to(dtype)
+    )
     return output if layer.value_scale == 1 else output * layer.value_scale

@@ -52,9 +52,7 @@ def _grow_kernel(
     tl.store(depths_ptr + request * N + nodes, (held + K) // K, nodes < N)
 
 
-def build_tree(
-    roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Tree
-) -> None:
+def build_tree(roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Tree) -> None:
     """Fill `out` with the N - 1 best paths, which the candidates must be enough to form.
 
     roots int64 [bs]; candidates int64 [bs, F - 1, K], best first; logprobs fp32 [bs, F - 1, K].

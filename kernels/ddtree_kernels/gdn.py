@@ -237,7 +237,9 @@ def verify_torch(
     return outputs.flatten(0, 1).to(inputs.dtype)
 
 
-def commit_torch(saved: Saved, conv_weights: torch.Tensor, states: States, tree: Tree, ends: PathEnds) -> None:
+def commit_torch(
+    saved: Saved, conv_weights: torch.Tensor, states: States, tree: Tree, ends: PathEnds
+) -> None:
     nodes = tree.depths.shape[1]
     for request, (slot, last) in enumerate(zip(ends.slots.tolist(), ends.last.tolist(), strict=True)):
         if slot < 0:

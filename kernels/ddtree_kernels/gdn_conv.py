@@ -24,11 +24,29 @@ def _load_input(inputs_ptr, row_stride, window_ptr, lineage_ptr, depths, channel
 
 
 @triton.jit
-def _convolve(inputs_ptr, row_stride, window_ptr, weights_ptr, lineage_ptr, depths, channels, wanted, C: tl.constexpr, W: tl.constexpr):
+def _convolve(
+    inputs_ptr,
+    row_stride,
+    window_ptr,
+    weights_ptr,
+    lineage_ptr,
+    depths,
+    channels,
+    wanted,
+    C: tl.constexpr,
+    W: tl.constexpr,
+):
     total = tl.zeros(wanted.shape, tl.float32)
     for tap in tl.static_range(W):
         inputs = _load_input(
-            inputs_ptr, row_stride, window_ptr, lineage_ptr, depths - (W - 1 - tap), channels, wanted, W
+            inputs_ptr,
+            row_stride,
+            window_ptr,
+            lineage_ptr,
+            depths - (W - 1 - tap),
+            channels,
+            wanted,
+            W,
         )
         total += inputs * tl.load(weights_ptr + channels * W + tap, channels < C, 0.0).to(tl.float32)
     return total * tl.sigmoid(total)
@@ -52,7 +70,11 @@ def _convolve_tree_kernel(
         lineage_ptr + rows * F, tl.load(depths_ptr + rows).to(tl.int32), channels, wanted, C, W,
     )  # fmt: skip
     tl.store(outputs_ptr + rows * C + channels, outputs, wanted)
-    tl.store(saved_ptr + rows * C + channels, tl.load(inputs_ptr + rows * row_stride + channels, wanted), wanted)
+    tl.store(
+        saved_ptr + rows * C + channels,
+        tl.load(inputs_ptr + rows * row_stride + channels, wanted),
+        wanted,
+    )
 
 
 def convolve_tree(

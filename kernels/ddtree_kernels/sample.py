@@ -106,9 +106,7 @@ def _draw(
         token = tile * TILE + entry
         pivot = tl.max(tl.where(tokens == token, logits, float("-inf")))
         if (top_k < V) | (top_p < 1):
-            masses, count = _weigh_above(
-                logits_ptr, peaks, top, coldness, pivot, floor, V, TILE, BLOCK_T
-            )
+            masses, count = _weigh_above(logits_ptr, peaks, top, coldness, pivot, floor, V, TILE, BLOCK_T)
             attempt = tl.where((count < top_k) & (tl.sum(masses) <= allowed_mass), -1, attempt + 1)
         else:
             attempt = -1

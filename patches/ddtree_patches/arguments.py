@@ -12,7 +12,14 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from sglang_ddtree import refusals
-from sglang_ddtree.settings import ALGORITHM, BUDGET_FLAG, MAX_BLOCK, RefusedError, read_budget, read_self_check
+from sglang_ddtree.settings import (
+    ALGORITHM,
+    BUDGET_FLAG,
+    MAX_BLOCK,
+    RefusedError,
+    read_budget,
+    read_self_check,
+)
 
 # Without --max-running-requests: SGLang's own limit under speculation, or fewer requests if
 # their trees would pass this many rows, each of which holds fp32 logits.
@@ -47,7 +54,8 @@ def _size_round(arguments: Any) -> None:
     longest = min(MAX_BLOCK, resolved.mamba_track_interval) if recurrent else MAX_BLOCK
     if not 2 <= block <= longest:
         raise RefusedError(
-            f"the draft block is {block}", f"Set --speculative-dflash-block-size from 2 to {longest}"
+            f"the draft block is {block}",
+            f"Set --speculative-dflash-block-size from 2 to {longest}",
         )
     paths = sum(target.vocab_size**depth for depth in range(1, block))
     if budget > paths:
@@ -61,7 +69,9 @@ def _size_round(arguments: Any) -> None:
         speculative_num_steps=1,
         speculative_eagle_topk=1,
         # The worker replaces the drafter's backend; this is the cheapest one to build first.
-        speculative_draft_attention_backend="triton" if resolved.device == "cuda" else resolved.attention_backend,
+        speculative_draft_attention_backend="triton"
+        if resolved.device == "cuda"
+        else resolved.attention_backend,
         max_running_requests=requests,
     )
 

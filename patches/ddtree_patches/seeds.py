@@ -15,5 +15,8 @@ def _any_sampled_with_seed(has_seed: Any, top_ks: Any) -> bool:
 
 
 HOOKS: Hooks = {
-    "sglang.srt.sampling.sampling_params_pool._any_row_with_seed": (HookType.REPLACE, _any_sampled_with_seed),
+    "sglang.srt.sampling.sampling_params_pool._any_row_with_seed": (
+        HookType.REPLACE,
+        _any_sampled_with_seed,
+    ),
 }

@@ -68,7 +68,12 @@ class TreeAttention(AttentionBackend):
         """q [bs * N, Hq * D]; k, v [bs * N, Hk, D]. Returns q's shape."""
         if save_kv_cache and k is not None:
             self.kv_layers.layer(layer.layer_id).store(
-                layer, KVWriteLoc.for_layer(forward_batch, layer), k, v, layer.k_scale, layer.v_scale
+                layer,
+                KVWriteLoc.for_layer(forward_batch, layer),
+                k,
+                v,
+                layer.k_scale,
+                layer.v_scale,
             )
         keys, values = self.kv_layers.read(layer.layer_id).kv()
         # SGLang applies the scales only when it converts what it stores.

@@ -38,7 +38,12 @@ class TreeHybridBackend(HybridLinearAttnBackend):
     """SGLang's linear backend still runs prefill and resolves state slots; verify and commit are ours."""
 
     def __init__(
-        self, stock: HybridLinearAttnBackend, attention: Any, runner: ModelRunner, rows: int, trees: TreeSource
+        self,
+        stock: HybridLinearAttnBackend,
+        attention: Any,
+        runner: ModelRunner,
+        rows: int,
+        trees: TreeSource,
     ) -> None:
         super().__init__(attention, stock.linear_attn_backend, stock.full_attn_layers)
         self.trees, self.ops = trees, ops_for(runner.device)
@@ -62,7 +67,9 @@ class TreeHybridBackend(HybridLinearAttnBackend):
         cache = self.linear_attn_backend.state_pool.mamba_cache
         return States(cache.conv[0], cache.temporal)
 
-    def forward_extend(self, layer: Any, forward_batch: ForwardBatch, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward_extend(
+        self, layer: Any, forward_batch: ForwardBatch, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         if not (isinstance(layer, RadixLinearAttention) and forward_batch.forward_mode.is_target_verify()):
             return super().forward_extend(layer, forward_batch, *args, **kwargs)
         *_, inputs, a, b = args

@@ -89,7 +89,9 @@ class FlashInferTreeAttention(TreeAttention):
     def init_forward_metadata_out_graph(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
         bs = forward_batch.batch_size
         if bs not in self.graphed:
-            self.graphed[bs] = FlashInferPrefix(self.workspace, self.slots, self.starts[: bs + 1], graphed=True)
+            self.graphed[bs] = FlashInferPrefix(
+                self.workspace, self.slots, self.starts[: bs + 1], graphed=True
+            )
         self._plan(self.graphed[bs], forward_batch)
 
     def _plan(self, library: FlashInferPrefix, forward_batch: ForwardBatch) -> None:
@@ -107,7 +109,9 @@ class FA3TreeAttention(TreeAttention):
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata_in_graph(forward_batch)
         bs, nodes = self.tree.depths.shape
-        self.query_starts = torch.arange(0, (bs + 1) * nodes, nodes, dtype=torch.int32, device=self.slots.device)
+        self.query_starts = torch.arange(
+            0, (bs + 1) * nodes, nodes, dtype=torch.int32, device=self.slots.device
+        )
 
     def attend(self, queries: torch.Tensor, cache: Layer, block: Block) -> torch.Tensor:
         if cache.window >= 0 or cache.keys.dtype != queries.dtype:  # FA3 would need FP8 queries

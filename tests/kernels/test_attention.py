@@ -18,7 +18,16 @@ from tests.support.trees import BF16, make_trees, path_to
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def make_case(device, nodes=13, heads=(4, 2), dim=32, lens=(1, 70, 200), dtype=torch.float32, cache=None, **rule):
+def make_case(
+    device,
+    nodes=13,
+    heads=(4, 2),
+    dim=32,
+    lens=(1, 70, 200),
+    dtype=torch.float32,
+    cache=None,
+    **rule,
+):
     """Slots are shuffled, and those that no request owns hold NaN."""
     tree = make_trees(["random", "chain", "star"][: len(lens)], nodes, 8, device)
     used = sum(lens) + len(lens) * nodes
@@ -71,7 +80,15 @@ CASES = {
 
 @pytest.mark.parametrize("attend", [attend_tree, attend_tree_torch])
 @pytest.mark.parametrize(
-    "case", [*CASES.values(), pytest.param(dict(dtype=torch.bfloat16, heads=(24, 4), dim=256, nodes=64, lens=(9000, 3)), marks=BF16.marks)], ids=[*CASES, "bf16"]
+    "case",
+    [
+        *CASES.values(),
+        pytest.param(
+            dict(dtype=torch.bfloat16, heads=(24, 4), dim=256, nodes=64, lens=(9000, 3)),
+            marks=BF16.marks,
+        ),
+    ],
+    ids=[*CASES, "bf16"],
 )
 def test_each_node_sees_the_prefix_and_its_lineage(device, attend, case):
     tree, arguments = make_case(device, **case)

@@ -78,7 +78,9 @@ class Stack:
             query, key, value = F.silu((taps * conv).sum(1)).split(
                 [key_heads * key_dim] * 2 + [value_heads * value_dim]
             )
-            query, key = (x.view(key_heads, -1).repeat_interleave(value_heads // key_heads, 0) for x in (query, key))
+            query, key = (
+                x.view(key_heads, -1).repeat_interleave(value_heads // key_heads, 0) for x in (query, key)
+            )
             query, key = (x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
             matrix = matrix * (-log_rates.exp() * F.softplus(a + biases)).exp()[:, None, None]
             error = value.view(value_heads, -1) - torch.einsum("hvk,hk->hv", matrix, key)
@@ -184,7 +186,12 @@ def test_two_rounds_match_the_transformers_layer(ops, device):
         tree, hidden = make_trees(["random"], 12, 6, device), torch.randn(12, 32)
         inputs = [p(hidden).to(device) for p in (layer.in_proj_qkv, layer.in_proj_a, layer.in_proj_b)]
         core = ops.gdn_verify(
-            *inputs, weights, States(*(x[0] for x in states)), slots, tree, Saved(*(x[0] for x in saved))
+            *inputs,
+            weights,
+            States(*(x[0] for x in states)),
+            slots,
+            tree,
+            Saved(*(x[0] for x in saved)),
         )
         gated = layer.norm(core.cpu().view(-1, 32), layer.in_proj_z(hidden).view(-1, 32))
         for node, output in enumerate(layer.out_proj(gated.view(12, -1))):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
+from bench.tiny_models import CONTEXT, save_drafter
 from sglang_ddtree.server import ServerFailedError
-from tests.support.models import CONTEXT, save_drafter
 from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, start
 
 
@@ -100,5 +100,8 @@ def test_stock_algorithms_run_on_the_cpu_platform(scratch, tiny, drafter, algori
 
 def test_a_cache_too_small_for_one_tree_is_refused(scratch, tiny, drafter):
     flags = "--speculative-ddtree-budget 256 --max-total-tokens 256"
-    with pytest.raises(ServerFailedError, match="DDTREE cannot start.*514"), start(scratch, tiny("dense")[0], flags, drafter):
+    with (
+        pytest.raises(ServerFailedError, match=r"DDTREE cannot start.*514"),
+        start(scratch, tiny("dense")[0], flags, drafter),
+    ):
         pass

@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+import requests
 import torch
 
 from tests.support.serving import assert_greedy, random_prompt, start
@@ -10,7 +11,8 @@ from tests.support.serving import assert_greedy, random_prompt, start
 REAL = torch.cuda.is_available()
 FLAGS = (
     "--device cuda --dtype float16 --max-total-tokens 2048 --max-running-requests 4 "
-    "--max-mamba-cache-size 24 --mem-fraction-static 0.5 --chunked-prefill-size 64 --sampling-backend pytorch "
+    "--max-mamba-cache-size 24 --mem-fraction-static 0.5 --chunked-prefill-size 64 "
+    "--sampling-backend pytorch "
     "--cuda-graph-bs-prefill 8 64 --mamba-track-interval 64 --skip-server-warmup"
 )
 # In fp16 a near tie can fall the other way; a wrong branch trails by whole units.
@@ -39,6 +41,11 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(scratch, tiny, drafter,
         sampled = client.generate(prompts[1], 3, temperature=1.0, top_k=5, top_p=0.9)
         assert len(sampled["output_ids"]) == 3
         log = client.log()
+        if backend == "triton" and not REAL:
+            # A grammar reads the tree on the host, so the watch must stop this round.
+            with pytest.raises(requests.ConnectionError):
+                client.generate(prompts[1], regex="a+")
+            assert "host sync in a round" in client.log()
     assert "passed its self-check" in log
     assert "round: draft graphed, verify graphed" in log
     assert ("round: draft eager, verify eager" in log) == (graphed == "2")

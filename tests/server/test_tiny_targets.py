@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from bench.tiny_models import MASK, VOCAB
 from tests.support import cases
 from tests.support.laws import assert_fits, exact_law
-from tests.support.models import MASK, VOCAB
 from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, shortfall, start
 
 CHECKPOINT_INTERVAL = 64
@@ -38,12 +38,19 @@ def test_greedy_tokens_are_the_targets_with_side_branches_accepted(served):
         assert len(rounds) >= 30
         assert any(seen["side"] for seen in rounds)
         assert any(seen["batch"] > 1 for seen in rounds)
-    assert any(seen["side"] and len(seen["path"]) > 2 for answer in answers for seen in served.client.rounds(answer))
+    assert any(
+        seen["side"] and len(seen["path"]) > 2 for answer in answers for seen in served.client.rounds(answer)
+    )
 
 
 @pytest.mark.parametrize(
     ("fault", "part"),
-    [("mask", "tree mask"), ("positions", "positions"), ("kv", "path's KV"), ("state", "recurrent state")],
+    [
+        ("mask", "tree mask"),
+        ("positions", "positions"),
+        ("kv", "path's KV"),
+        ("state", "recurrent state"),
+    ],
 )
 def test_a_fault_fails_the_comparison_and_the_self_check(served, fault, part):
     verdict = served.client.self_check_verdicts()[fault]
@@ -53,6 +60,15 @@ def test_a_fault_fails_the_comparison_and_the_self_check(served, fault, part):
     assert part in verdict
     with served.client.fault(fault), pytest.raises(AssertionError):
         assert_greedy(served.client, served.model, [random_prompt(5), random_prompt(6)])
+
+
+def test_a_hybrid_has_no_buffers_per_node_and_plans_for_what_it_has(served):
+    facts = served.client.folder / "memory.json"
+    assert facts.exists() == served.hybrid
+    if served.hybrid:
+        memory = json.loads(facts.read_text())
+        assert memory["state_class"] == "State"  # not SpeculativeState
+        assert memory["allocated"] == memory["planned"] * memory["requests"] > 0
 
 
 def test_a_drafter_without_finite_scores_costs_only_speed(served):
@@ -65,7 +81,9 @@ def feature_answers(served):
     """All features at once, so that each shares its batches with others."""
     requests = {name: dict(prompt=cases.PROMPT) | case for name, case in cases.FEATURES.items()}
     # Also in plain decoding, an untruncated seeded draw changes if its batch holds a truncated one.
-    alone = {name: served.client.generate(**requests.pop(name)) for name in ("seeded", "seeded with logprobs")}
+    alone = {
+        name: served.client.generate(**requests.pop(name)) for name in ("seeded", "seeded with logprobs")
+    }
     return alone | dict(zip(requests, served.client.generate_all(requests.values()), strict=True))
 
 
@@ -97,16 +115,26 @@ def test_sampled_tokens_follow_the_targets_law(served):
     ]
     draws, prompt = 500, random_prompt(4)
     sampling = [setting | dict(max_new_tokens=3, ignore_eos=True) for setting in settings] * draws
-    answers = served.client.post("/generate", input_ids=[prompt] * len(sampling), sampling_params=sampling).json()
+    answers = served.client.post(
+        "/generate", input_ids=[prompt] * len(sampling), sampling_params=sampling
+    ).json()
 
     with torch.no_grad():
         pairs = torch.cartesian_prod(torch.arange(VOCAB), torch.arange(VOCAB))
-        logits = served.model(torch.cat([torch.tensor(prompt).expand(len(pairs), -1), pairs], 1)).logits[:, -3:]
+        logits = served.model(torch.cat([torch.tensor(prompt).expand(len(pairs), -1), pairs], 1)).logits[
+            :, -3:
+        ]
     for index, setting in enumerate(settings[:-1]):
-        laws = torch.stack([exact_law(row, **setting) for row in logits.flatten(0, 1)]).view(VOCAB, VOCAB, 3, VOCAB)
+        laws = torch.stack([exact_law(row, **setting) for row in logits.flatten(0, 1)]).view(
+            VOCAB, VOCAB, 3, VOCAB
+        )
         law = torch.einsum("a,ab,abc->bc", laws[0, 0, 0], laws[:, 0, 1], laws[:, :, 2])
-        seen = collections.Counter(tuple(answer["output_ids"][1:]) for answer in answers[index :: len(settings)])
-        counts = torch.tensor([seen[pair] for pair in itertools.product(range(VOCAB), repeat=2)]).view(VOCAB, VOCAB)
+        seen = collections.Counter(
+            tuple(answer["output_ids"][1:]) for answer in answers[index :: len(settings)]
+        )
+        counts = torch.tensor([seen[pair] for pair in itertools.product(range(VOCAB), repeat=2)]).view(
+            VOCAB, VOCAB
+        )
         for view in (torch.flatten, lambda x: x.sum(0), lambda x: x.sum(1)):
             assert_fits(view(counts), view(law))
     (greedy,) = {tuple(answer["output_ids"]) for answer in answers[len(settings) - 1 :: len(settings)]}
@@ -119,7 +147,9 @@ def test_several_samples_of_one_prompt_differ(served):
 
 
 def test_sampling_masks_are_those_of_the_accepted_nodes(served):
-    answer = served.client.generate(cases.PROMPT, temperature=1.0, top_k=3, request=dict(return_sampling_mask=True))
+    answer = served.client.generate(
+        cases.PROMPT, temperature=1.0, top_k=3, request=dict(return_sampling_mask=True)
+    )
     with torch.no_grad():
         logits = served.model(torch.tensor([cases.PROMPT + answer["output_ids"]])).logits[0]
     expected = logits[len(cases.PROMPT) - 1 : -1].topk(3).indices.tolist()
@@ -141,7 +171,10 @@ def test_an_answer_serves_as_a_cached_prefix(served):
         for seen in served.client.rounds(answer)
     )
     logprobs = dict(return_logprob=True, top_logprobs_num=3)
-    again = [dict(prompt=p + a["output_ids"], tokens=8, request=logprobs) for p, a in zip(prompts, answers, strict=True)]
+    again = [
+        dict(prompt=p + a["output_ids"], tokens=8, request=logprobs)
+        for p, a in zip(prompts, answers, strict=True)
+    ]
     cached = served.client.generate_all(again)
     served.client.flush()
     for hit, cold in zip(cached, served.client.generate_all(again), strict=True):
@@ -160,7 +193,9 @@ def test_draft_logits_are_those_of_the_reference_model(served, drafter):
     tokens = torch.tensor([prompt + cached["output_ids"]])
     states = served.model(tokens, output_hidden_states=True).hidden_states
     context = torch.cat([states[layer + 1] for layer in reference.target_layer_ids], -1)
-    rounds = [seen for a in (cold, cached) for seen in served.client.rounds(a) if seen["prefix"] < tokens.shape[1]]
+    rounds = [
+        seen for a in (cold, cached) for seen in served.client.rounds(a) if seen["prefix"] < tokens.shape[1]
+    ]
     assert len(rounds) > 20
     for seen in rounds:
         length = seen["prefix"]
@@ -176,7 +211,10 @@ def test_draft_logits_are_those_of_the_reference_model(served, drafter):
 
 def test_aborted_requests_leave_their_neighbours_and_successors_alone(served):
     def abort_after(events):
-        body = dict(input_ids=random_prompt(30, events), sampling_params=dict(max_new_tokens=400, ignore_eos=True))
+        body = dict(
+            input_ids=random_prompt(30, events),
+            sampling_params=dict(max_new_tokens=400, ignore_eos=True),
+        )
         lines = filter(None, served.client.post("/generate", **body, stream=True).iter_lines())
         event = json.loads(next(itertools.islice(lines, events, None)).removeprefix(b"data: "))
         served.client.post("/abort_request", rid=event["meta_info"]["id"])

@@ -31,7 +31,10 @@ def use_target(architecture):
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     driver.get_current_device.return_value = 0
-    driver.utils.get_device_properties.return_value = {"max_shared_mem": 232448, "multiprocessor_count": 132}
+    driver.utils.get_device_properties.return_value = {
+        "max_shared_mem": 232448,
+        "multiprocessor_count": 132,
+    }
     triton.runtime.driver.set_active(driver)
 
 
@@ -41,7 +44,14 @@ def resources(kernel, architecture):
         source.write(ptx)
         source.flush()
         target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [get_ptxas(architecture).path, "-v", f"-arch={target}", source.name, "-o", "/dev/null"]
+        command = [
+            get_ptxas(architecture).path,
+            "-v",
+            f"-arch={target}",
+            source.name,
+            "-o",
+            "/dev/null",
+        ]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", report)[1]),
@@ -76,7 +86,11 @@ def launch_attention(nodes, heads, kv_heads, dim, cache=torch.bfloat16, window=-
 
 
 def launch_gdn(nodes, state_dtype):
-    tree, rows, slots = Tree.empty(BS, nodes, BLOCK, "meta"), BS * nodes, blank(BS, dtype=torch.int32)
+    tree, rows, slots = (
+        Tree.empty(BS, nodes, BLOCK, "meta"),
+        BS * nodes,
+        blank(BS, dtype=torch.int32),
+    )
     states = gdn.States(blank(48, 4, 10240, 3), blank(48, 4, 48, 128, 128, dtype=state_dtype))
     saved = gdn.Saved(blank(48, rows, 10240), blank(48, rows, 48, 2, dtype=torch.float32))
     weights = gdn.Weights(blank(10240, 4), blank(48, dtype=torch.float32), blank(48))

@@ -2,7 +2,7 @@
 
 from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
-from tests.support.models import ALPHABET, CONTEXT
+from bench.tiny_models import ALPHABET, CONTEXT
 from tests.support.serving import random_prompt
 
 PROMPT = random_prompt(9)
@@ -44,7 +44,9 @@ FEATURES = {
         custom_params={"token_ids": [4, 5]},
         request=dict(custom_logit_processor=DisallowedTokensLogitsProcessor.to_str()),
     ),
-    "user's processor": dict(custom_params={"banned": [6, 7]}, request=dict(custom_logit_processor=_users_processor())),
+    "user's processor": dict(
+        custom_params={"banned": [6, 7]}, request=dict(custom_logit_processor=_users_processor())
+    ),
     "to the context limit": dict(prompt=random_prompt(CONTEXT - 40), tokens=39),
 }
 

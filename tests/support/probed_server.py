@@ -2,7 +2,7 @@
 
 In the folder DDTREE_PROBE names, each rank appends its rounds to `rounds<rank>.jsonl`, and the
 file `fault`, while it exists, names one to inject. At start the self-check also runs under each
-fault that breaks output, and its verdicts go to `self_check.json`.
+fault that breaks output, and in bf16 under emulated quantization; see `self_check.json`.
 """
 
 import contextlib
@@ -27,12 +27,16 @@ def injected(worker, fault):
     project, real_block = worker.draft_tail.project, attention.Block
 
     def causal_block(slots, depths, mask):
-        return real_block(slots, depths, torch.ones_like(mask).tril() if mask.shape[1] == worker.nodes else mask)
+        return real_block(
+            slots, depths, torch.ones_like(mask).tril() if mask.shape[1] == worker.nodes else mask
+        )
 
     def in_row_order(batch, tree):
         return batch.seq_lens[:, None] + torch.arange(worker.nodes)
 
-    def commit_as_chain(target, batch, lens, rows, nodes, real=worker_module.commit_mamba_states_after_verify):
+    def commit_as_chain(
+        target, batch, lens, rows, nodes, real=worker_module.commit_mamba_states_after_verify
+    ):
         real(target, batch, lens, rows[:, :1] + torch.arange(rows.shape[1]), nodes)
 
     def poisoned(hidden, size):
@@ -68,7 +72,9 @@ def probe_round(forward, worker, batch, *args, **kwargs):
         return seen["logits"].clone()
 
     def keep_path(batch, window, path, lens):
-        seen["paths"] = [nodes[:length] for nodes, length in zip(path.nodes.tolist(), lens.tolist(), strict=True)]
+        seen["paths"] = [
+            nodes[:length] for nodes, length in zip(path.nodes.tolist(), lens.tolist(), strict=True)
+        ]
         commit(batch, window, path, lens)
 
     with (
@@ -83,20 +89,63 @@ def probe_round(forward, worker, batch, *args, **kwargs):
             record = dict(
                 rid=request.rid, prefix=int(batch.seq_lens[row]), batch=len(batch.reqs), path=path,
                 side=path[1:] != worker.trees.first_child[row, path[:-1]].tolist(),
-                tokens=worker.trees.tokens[row].tolist(), bonus=int(result.next_draft_input.bonus_tokens[row]),
+                tokens=worker.trees.tokens[row].tolist(),
+                bonus=int(result.next_draft_input.bonus_tokens[row]),
                 draft_logits=logits[row].tolist(),
             )  # fmt: skip
             print(json.dumps(record), file=log)
     return result
 
 
+@contextlib.contextmanager
+def quantized(model, kind):
+    """Round the inputs of every projection as FP8 (one scale) or NVFP4 (one per 16) kernels do."""
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def fp8(x):
+        scale = x.abs().amax() / 448
+        return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+    def nvfp4(x):
+        blocks = x.unflatten(-1, (-1, 16))
+        scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 6
+        nearest = grid[torch.bucketize(blocks.abs() / scale, (grid[1:] + grid[:-1]) / 2)]
+        return (nearest * scale * blocks.sign()).flatten(-2)
+
+    def before(_, args):
+        return ({"fp8": fp8, "nvfp4": nvfp4}[kind](args[0].float()).to(args[0].dtype), *args[1:])
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if name.endswith("_proj"):
+                stack.enter_context(module.register_forward_pre_hook(before))
+        yield
+
+
+def probe_memory(scheduler):
+    runner = scheduler.tp_worker.model_runner
+    if hasattr(runner.attn_backend, "saved"):
+        states = runner.attn_backend.linear_attn_backend.state_pool.mamba_cache
+        facts = dict(
+            state_class=type(states).__name__,
+            allocated=sum(part.nbytes for part in runner.attn_backend.saved),
+            planned=runner.kv_cache_configurator.extra_mamba_cache_bytes_per_request_row,
+            requests=runner.max_running_requests,
+        )
+        (FOLDER / "memory.json").write_text(json.dumps(facts))
+
+
 def probe_self_check(check, scheduler):
     from sglang_ddtree.settings import RefusedError
 
-    verdicts = {}
-    for fault in BREAKING:
+    probe_memory(scheduler)
+    worker, verdicts = scheduler.draft_worker, {}
+    trials = {fault: injected(worker, fault) for fault in BREAKING}
+    if worker.model_runner.dtype == torch.bfloat16:
+        trials |= {kind: quantized(worker.model_runner.model, kind) for kind in ("fp8", "nvfp4")}
+    for fault, condition in trials.items():
         try:
-            with injected(scheduler.draft_worker, fault):
+            with condition:
                 check(scheduler)
             verdicts[fault] = "passed"
         except RefusedError as error:
@@ -111,7 +160,10 @@ def install(_, *args):
 
     hooks.apply(
         {
-            "sglang_ddtree.worker.DDTreeWorker.forward_batch_generation": (HookType.AROUND, probe_round),
+            "sglang_ddtree.worker.DDTreeWorker.forward_batch_generation": (
+                HookType.AROUND,
+                probe_round,
+            ),
             "sglang_ddtree.self_check.check": (HookType.AROUND, probe_self_check),
         }
     )
@@ -120,7 +172,9 @@ def install(_, *args):
 if __name__ in ("__main__", "__mp_main__"):
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register("sglang.srt.speculative.spec_registry.CustomSpecAlgo.create_worker", install, HookType.AFTER)
+    HookRegistry.register(
+        "sglang.srt.speculative.spec_registry.CustomSpecAlgo.create_worker", install, HookType.AFTER
+    )
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

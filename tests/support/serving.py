@@ -16,14 +16,19 @@ class Client:
         self.url, self.folder = url, folder
 
     def post(self, path, **body):
-        response = local_session().post(self.url + path, json=body, timeout=600, stream=body.get("stream", False))
+        response = local_session().post(
+            self.url + path, json=body, timeout=600, stream=body.get("stream", False)
+        )
         assert response.ok, response.text
         return response
 
     def generate(self, prompt, tokens=40, request=None, **sampling):
         """Greedy and past EOS unless `sampling` says otherwise; `request` holds other fields."""
         sampling = dict(temperature=0, max_new_tokens=tokens, ignore_eos=True) | sampling
-        body = {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
+        body = {
+            "text" if isinstance(prompt, str) else "input_ids": prompt,
+            "sampling_params": sampling,
+        }
         response = self.post("/generate", **body, **request or {})
         if not (request or {}).get("stream"):
             return response.json()
@@ -71,13 +76,20 @@ def start(scratch, target, flags="", drafter=None, launcher=None, gpu=False, **e
         arguments += ["--device", "cpu", "--dtype", "float32"]
         env["CUDA_VISIBLE_DEVICES"] = ""
     if drafter:
-        arguments += ["--speculative-algorithm", "DDTREE", "--speculative-draft-model-path", drafter]
+        arguments += [
+            "--speculative-algorithm",
+            "DDTREE",
+            "--speculative-draft-model-path",
+            drafter,
+        ]
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with serve(
         [*arguments, *flags.split()],
         folder / "server.log",
         # The strict check stops the server if a slot is still held when it falls idle.
-        env=inherited | {"DDTREE_PROBE": str(folder), "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"} | env,
+        env=inherited
+        | {"DDTREE_PROBE": str(folder), "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"}
+        | env,
         timeout_s=600,
         launcher=launcher or ("tests.support.probed_server" if drafter else "sglang.launch_server"),
     ) as url:

@@ -5,8 +5,6 @@ Retired by: a CPU device in SGLang's main wheel that needs no compiled kernels.
 
 import torch
 
-from ddtree_patches import hooks
-
 _PLATFORM = "ddtree_patches.cpu.platform.TorchCpuPlatform"
 
 
@@ -16,6 +14,8 @@ def activate() -> str | None:
 
     from sglang.srt import platforms
     from sglang.srt.environ import envs
+
+    from ddtree_patches import hooks
 
     others = [entry for entry in entry_points(group="sglang.srt.platforms") if entry.name != "ddtree"]
     if (
@@ -32,6 +32,7 @@ def activate() -> str | None:
 def install() -> None:
     """The hooks that must precede the model runner; the platform installs the rest."""
     if activate():
+        from ddtree_patches import hooks
         from ddtree_patches.cpu import threads
 
         hooks.apply(threads.HOOKS)

@@ -49,8 +49,9 @@ class TorchAttention(TorchNativeAttnBackend):
             self.step.init_forward_metadata(forward_batch)
 
     def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        backend = super() if self.use_sliding_window_kv_pool else self.step
-        return backend.forward_decode(*args, **kwargs)
+        if self.use_sliding_window_kv_pool:
+            return super().forward_decode(*args, **kwargs)
+        return self.step.forward_decode(*args, **kwargs)
 
 
 class DraftSteps(AttentionBackend):
@@ -91,6 +92,12 @@ def register() -> None:
 
 
 HOOKS: Hooks = {
-    "sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends": (HookType.AFTER, _verify_for_baselines),
-    "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend": (HookType.AROUND, _draft_backend),
+    "sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends": (
+        HookType.AFTER,
+        _verify_for_baselines,
+    ),
+    "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend": (
+        HookType.AROUND,
+        _draft_backend,
+    ),
 }

@@ -4,6 +4,7 @@ Their drafts become our `Tree`, so they share DDTREE's twins for verifying and a
 """
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -31,20 +32,35 @@ def tree_of(verify_input: Any, bs: int) -> Tree:
 
 
 def window_slots(
-    req_pool_indices: torch.Tensor, req_to_token: torch.Tensor, start_offset: torch.Tensor, draft_token_num: int, **_: Any
+    req_pool_indices: torch.Tensor,
+    req_to_token: torch.Tensor,
+    start_offset: torch.Tensor,
+    draft_token_num: int,
+    **_: Any,
 ) -> torch.Tensor:
     positions = start_offset[:, None] + torch.arange(draft_token_num)
     return req_to_token[req_pool_indices[:, None], positions].flatten().long()
 
 
 def _draft_slots(
-    requests: torch.Tensor, table: torch.Tensor, lens: torch.Tensor, out: torch.Tensor, topk: int, width: int, **_: Any
+    requests: torch.Tensor,
+    table: torch.Tensor,
+    lens: torch.Tensor,
+    out: torch.Tensor,
+    topk: int,
+    width: int,
+    **_: Any,
 ) -> None:
     out.copy_(window_slots(requests, table, lens, width))
 
 
 def _write_links(tree: Tree, lens: torch.Tensor, *outputs: torch.Tensor) -> None:
-    values = lens[:, None] + tree.depths, torch.arange(tree.depths.numel()), tree.first_child, tree.next_sibling
+    values = (
+        lens[:, None] + tree.depths,
+        torch.arange(tree.depths.numel()),
+        tree.first_child,
+        tree.next_sibling,
+    )
     for output, value in zip(outputs[:4], values, strict=True):
         output.copy_(value.view_as(output))
 
@@ -66,7 +82,12 @@ def _accept(tree: Tree, tokens: torch.Tensor, positions: Any, logits: torch.Tens
 
 
 def _accept_tree(
-    *, verify_input: Any, candidates: torch.Tensor, next_token_logits: torch.Tensor, sampling_info: Any, **_: Any
+    *,
+    verify_input: Any,
+    candidates: torch.Tensor,
+    next_token_logits: torch.Tensor,
+    sampling_info: Any,
+    **_: Any,
 ) -> tuple[torch.Tensor, ...]:
     tree = tree_of(verify_input, len(candidates))
     positions = verify_input.positions.view_as(candidates)
@@ -78,9 +99,15 @@ def _accept_tree(
 
 
 def _accept_dflash_block(
-    _worker: Any, *, candidates: torch.Tensor, next_token_logits: torch.Tensor, sampling_info: Any, prefix_lens: torch.Tensor, **_: Any
+    _worker: Any,
+    *,
+    candidates: torch.Tensor,
+    next_token_logits: torch.Tensor,
+    sampling_info: Any,
+    prefix_lens: torch.Tensor,
+    **_: Any,
 ) -> Any:
-    chains = Tree.chains(*candidates.shape, "cpu")
+    chains = Tree.chains(len(candidates), candidates.shape[1], "cpu")
     path = _accept(chains, candidates, prefix_lens[:, None] + chains.depths, next_token_logits, sampling_info)
     return as_block(path, prefix_lens)
 
@@ -105,15 +132,13 @@ def register() -> None:
     vars(module)["reconstruct_indices_from_tree_mask_func"] = _link_ngram_tree
 
 
-HOOKS: Hooks = {
-    target: (HookType.REPLACE, twin)
-    for target, twin in {
-        _KERNELS + "cache_locs.assign_draft_cache_locs_contiguous_func": _draft_slots,
-        _KERNELS + "eagle.fill_bonus_tokens_func": _fill_bonus,
-        _KERNELS + "spec_tree.build_tree_kernel_efficient_func": _link_chain,
-        _WORKERS + "dflash_utils.is_dflash_sampling_verify_available": lambda: True,
-        _WORKERS + "dflash_worker_v2.DFlashWorkerV2._accept_block": _accept_dflash_block,
-        _WORKERS + "eagle_utils._tree_accept": _accept_tree,
-        _WORKERS + "spec_utils.move_accept_tokens_to_target_kvcache": _move_path,
-    }.items()
+_TWINS: dict[str, Callable] = {
+    _KERNELS + "cache_locs.assign_draft_cache_locs_contiguous_func": _draft_slots,
+    _KERNELS + "eagle.fill_bonus_tokens_func": _fill_bonus,
+    _KERNELS + "spec_tree.build_tree_kernel_efficient_func": _link_chain,
+    _WORKERS + "dflash_utils.is_dflash_sampling_verify_available": lambda: True,
+    _WORKERS + "dflash_worker_v2.DFlashWorkerV2._accept_block": _accept_dflash_block,
+    _WORKERS + "eagle_utils._tree_accept": _accept_tree,
+    _WORKERS + "spec_utils.move_accept_tokens_to_target_kvcache": _move_path,
 }
+HOOKS: Hooks = {target: (HookType.REPLACE, twin) for target, twin in _TWINS.items()}

@@ -53,12 +53,21 @@ class TorchGDN(MambaAttnBackendBase):
 
 
 def _advance(
-    inputs: torch.Tensor, a: torch.Tensor, b: torch.Tensor, weights: Weights, states: States, slot: int
+    inputs: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    weights: Weights,
+    states: States,
+    slot: int,
 ) -> torch.Tensor:
     width = weights.conv.shape[1]
     history = torch.cat([states.windows[slot].T.to(inputs.dtype), inputs])
     heads = split_heads_torch(convolve_torch(history.unfold(0, width, 1), weights.conv), states)
-    rule = reference.torch_chunk_gated_delta_rule if len(inputs) > 1 else reference.torch_recurrent_gated_delta_rule
+    rule = (
+        reference.torch_chunk_gated_delta_rule
+        if len(inputs) > 1
+        else reference.torch_recurrent_gated_delta_rule
+    )
     outputs, matrix = rule(
         *(x[None] for x in (*heads, *gates_torch(a, b, weights))),
         initial_state=states.matrices[slot].mT[None].float(),
@@ -69,7 +78,12 @@ def _advance(
 
 
 def _split_projections(
-    qkvz: torch.Tensor, ba: torch.Tensor, key_heads: int, value_heads: int, key_dim: int, value_dim: int
+    qkvz: torch.Tensor,
+    ba: torch.Tensor,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
 ) -> tuple[torch.Tensor, ...]:
     inputs, z = qkvz.split([2 * key_heads * key_dim + value_heads * value_dim, value_heads * value_dim], -1)
     return inputs, z.unflatten(-1, (value_heads, value_dim)), *ba.chunk(2, -1)
@@ -80,6 +94,12 @@ def _linear_backend(stock: Any, runner: Any, backend_class: type) -> Any:
 
 
 HOOKS: Hooks = {
-    "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend": (HookType.AROUND, _linear_backend),
-    "sglang.srt.models.qwen3_5.fused_qkvzba_split_reshape_cat_contiguous": (HookType.REPLACE, _split_projections),
+    "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend": (
+        HookType.AROUND,
+        _linear_backend,
+    ),
+    "sglang.srt.models.qwen3_5.fused_qkvzba_split_reshape_cat_contiguous": (
+        HookType.REPLACE,
+        _split_projections,
+    ),
 }

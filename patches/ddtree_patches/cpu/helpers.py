@@ -14,7 +14,12 @@ def _nothing(*_: Any) -> None:
 
 
 def _assign_slots(
-    requests: torch.Tensor, table: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, slots: torch.Tensor, _bs: int
+    requests: torch.Tensor,
+    table: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    slots: torch.Tensor,
+    _bs: int,
 ) -> None:
     for request, start, own in zip(requests, starts, slots.split((ends - starts).tolist()), strict=True):
         table[request, start : start + len(own)] = own
@@ -48,9 +53,21 @@ def _murmur3(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor
 
 
 HOOKS: Hooks = {
-    "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (HookType.REPLACE, _add_shared_expert),
-    "sglang.kernels.ops.elementwise.elementwise.fused_sigmoid_mul": (HookType.REPLACE, _sigmoid_gate),
-    "sglang.srt.mem_cache.allocation.assign_req_to_token_pool_func": (HookType.REPLACE, _assign_slots),
+    "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (
+        HookType.REPLACE,
+        _add_shared_expert,
+    ),
+    "sglang.kernels.ops.elementwise.elementwise.fused_sigmoid_mul": (
+        HookType.REPLACE,
+        _sigmoid_gate,
+    ),
+    "sglang.srt.mem_cache.allocation.assign_req_to_token_pool_func": (
+        HookType.REPLACE,
+        _assign_slots,
+    ),
     "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": (HookType.REPLACE, _murmur3),
-    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (HookType.REPLACE, _nothing),
+    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
+        HookType.REPLACE,
+        _nothing,
+    ),
 }

@@ -32,7 +32,9 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         if server_args.dtype in ("float", "float32") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
             envs.SGLANG_MAMBA_CONV_DTYPE.set("float32")
         if server_args.speculative_algorithm and (server_args.speculative_eagle_topk or 1) > 1:
-            raise ValueError("The CPU platform drafts only chains for EAGLE and NEXTN. Pass --speculative-eagle-topk 1.")
+            raise ValueError(
+                "The CPU platform drafts only chains for EAGLE and NEXTN. Pass --speculative-eagle-topk 1."
+            )
 
     def init_backend(self) -> None:
         from sglang.srt.arg_groups.choices import add_draft_attention_backend_choices

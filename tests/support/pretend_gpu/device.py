@@ -9,7 +9,17 @@ _READS = {
     "item", "tolist", "numpy", "nonzero", "unique", "masked_select", "equal",
     "__bool__", "__int__", "__float__", "__index__", "__array__",
 }  # fmt: skip
-_MAY_MIX = {"copy_", "to", "type_as", "__getitem__", "__setitem__", "view_as", "__set__", "set_", "_has_compatible_shallow_copy_type"}
+_MAY_MIX = {
+    "copy_",
+    "to",
+    "type_as",
+    "__getitem__",
+    "__setitem__",
+    "view_as",
+    "__set__",
+    "set_",
+    "_has_compatible_shallow_copy_type",
+}
 _no_waiting = []
 
 

@@ -18,8 +18,8 @@ def plain_torch():
 
 def launch(kernel, *args, **kwargs):
     """Run a kernel that writes its results into its arguments."""
-    for tensor in tensors_in(args, kwargs):
-        assert on_device(tensor) or not tensor.numel(), f"{kernel} was given a tensor on the host"
+    placed = [on_device(tensor) or not tensor.numel() for tensor in tensors_in(args, kwargs)]
+    assert all(placed), f"a kernel was given a tensor on the host: {placed}"
     if _capturing:
         _capturing[-1].steps.append(lambda: kernel(*args, **kwargs))
     with plain_torch():

@@ -1,13 +1,14 @@
 """PyTorch stand-ins for FlashInfer's, FA3's and SGLang's compiled kernels."""
 
-import importlib.abc
-import importlib.machinery
+import itertools
 import math
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
 
+from bench import offline
 from tests.support.pretend_gpu.device import on_device
 from tests.support.pretend_gpu.graphs import launch, plain_torch
 
@@ -26,8 +27,7 @@ def _attend(queries, keys, values, scale, causal, output, log_norms):
 
 
 def _spans(starts):
-    starts = starts.tolist()
-    return [slice(*pair) for pair in zip(starts, starts[1:], strict=False)]
+    return [slice(*pair) for pair in itertools.pairwise(starts.tolist())]
 
 
 class _FlashInferPrefill:
@@ -43,7 +43,9 @@ class _FlashInferPrefill:
 
     @staticmethod
     def _run(workspace, q, k, v, query_starts, key_starts, pages, output, log_norms, mask_mode, scale):
-        assert torch.equal(workspace.view(torch.int32)[: len(key_starts)], key_starts), "planned for other lengths"
+        assert torch.equal(workspace.view(torch.int32)[: len(key_starts)], key_starts), (
+            "planned for other lengths"
+        )
         assert mask_mode in (0, 1) and q.stride(-1) == 1
         k, v = (x.flatten(0, -3) for x in (k, v))
         for rows, span in zip(_spans(query_starts), _spans(key_starts), strict=True):
@@ -76,33 +78,13 @@ def _fa3(
     return (output, log_norms) if return_softmax_lse else output
 
 
-def _missing(name):
-    if name.startswith("__"):
-        raise AttributeError(name)
-
-    def call(*args, **kwargs):
-        raise NotImplementedError(f"the pretend GPU has no stand-in for {name}")
-
-    return call
-
-
-class _GpuOnlyWheels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """They import, and their functions raise when called."""
-
-    def find_spec(self, name, path, target=None):
-        if name.split(".")[0] in ("sgl_kernel", "sgl_fa3"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def exec_module(self, module):
-        module.__getattr__ = _missing
-        module.scalar_types = mock.Mock()
-        module.ScalarType = mock.Mock
-        module.weak_ref_tensor = lambda tensor: tensor
-        module.is_arch_support_pdl = lambda: False
+def _no_jit(name, *args, **kwargs):
+    raise NotImplementedError(f"the pretend GPU has no stand-in for the JIT kernel {name}")
 
 
 def install():
-    sys.meta_path.append(_GpuOnlyWheels())
+    sys.path.append(str(Path(offline.__file__).with_name("stand_ins")))
+    sys.modules["sgl_fa3"] = mock.Mock(__spec__=None)
     from sglang.srt.utils import custom_op
 
     # These operators are registered for CUDA tensors only; call the Python behind them.
@@ -111,7 +93,7 @@ def install():
     # Where a kernel will not build, SGLang mostly falls back to PyTorch.
     import sglang.kernels.jit.utils as jit
 
-    jit.load_jit = _missing("a JIT-compiled kernel")
+    jit.load_jit = _no_jit
 
     import flashinfer.prefill
     import sglang.kernels.ops.attention.flash_attention_v3 as fa3

@@ -71,7 +71,16 @@ def install():
     ):  # fmt: skip
         answers[name] = 0
     vars(torch.cuda).update({name: _returning(value) for name, value in answers.items()})
-    for name in ("Stream", "ExternalStream", "Event", "StreamContext", "stream", "device", "MemPool", "use_mem_pool"):
+    for name in (
+        "Stream",
+        "ExternalStream",
+        "Event",
+        "StreamContext",
+        "stream",
+        "device",
+        "MemPool",
+        "use_mem_pool",
+    ):
         setattr(torch.cuda, name, type(name, (_Queue,), {}))
     torch.cuda.synchronize = lambda *args: note_sync("synchronize")
     torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capture
@@ -82,7 +91,9 @@ def install():
     torch.compiler.set_stance("force_eager")
 
     init_group, new_group = dist.init_process_group, dist.new_group
-    dist.init_process_group = lambda backend=None, pg_options=None, device_id=None, **k: init_group("gloo", **k)
+    dist.init_process_group = lambda backend=None, pg_options=None, device_id=None, **k: init_group(
+        "gloo", **k
+    )
     dist.new_group = lambda ranks=None, **_: new_group(ranks, backend="gloo")
 
     use_target(90)

@@ -13,6 +13,7 @@ os.environ.update(
     SGLANG_ENABLE_JIT_DEEPGEMM="0",
     SGLANG_FLASHINFER_WORKSPACE_SIZE=str(1 << 20),
     SGLANG_FLASHINFER_USE_PAGED="1",
+    SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND="python",  # tensors made in Rust carry no placement
     SGLANG_MAMBA_CONV_DTYPE="float16",
 )
 
@@ -20,11 +21,11 @@ from tests.support.pretend_gpu import runtime
 
 runtime.install()
 
-from tests.support.pretend_gpu import libraries  # noqa: E402
+from tests.support.pretend_gpu import libraries
 
 libraries.install()
 
-from tests.support.pretend_gpu import stock  # noqa: E402
+from tests.support.pretend_gpu import stock
 
 stock.install()
 

@@ -1,9 +1,11 @@
-"""Tiny random targets and drafters.
+"""Tiny random targets and drafters, for the tests and the soak.
 
 With 16 tokens a tree holds most first tokens, so a random drafter has side branches accepted.
 """
 
 import json
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -19,38 +21,49 @@ ALPHABET = ["<eos>", "<mask>", *"abcdefghijklmn"]
 EOS, MASK, VOCAB = 0, 1, len(ALPHABET)
 CONTEXT = 512
 
-_COMMON = dict(
+_COMMON: dict[str, Any] = dict(
     vocab_size=VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=4,
     num_attention_heads=4, num_key_value_heads=2, head_dim=64, max_position_embeddings=CONTEXT,
     initializer_range=0.15, eos_token_id=EOS, bos_token_id=None, tie_word_embeddings=False,
 )  # fmt: skip
-_HYBRID = dict(
+_HYBRID: dict[str, Any] = dict(
     layer_types=["linear_attention", "full_attention"] * 2, full_attention_interval=2,
     linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16, linear_value_head_dim=32,
     mtp_num_hidden_layers=1,
 )  # fmt: skip
 _EXPERTS = dict(
-    num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32
+    num_experts=4,
+    num_experts_per_tok=2,
+    moe_intermediate_size=32,
+    shared_expert_intermediate_size=32,
 )
-TARGETS = {
+TARGETS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("qwen3", dict(rope_parameters=dict(rope_type="default", rope_theta=30.0))),
     "hybrid": ("qwen3_5_text", _HYBRID),
     "moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS),
 }
 # Laid out as Qwen3.6 is: a vision tower, and M-RoPE in the text model.
-IMAGE_TOKENS = {"<|vision_start|>": 12, "<|image_pad|>": 13, "<|vision_end|>": 14, "<|video_pad|>": 15}
-_VISION = dict(
+IMAGE_TOKENS = {
+    "<|vision_start|>": 12,
+    "<|image_pad|>": 13,
+    "<|vision_end|>": 14,
+    "<|video_pad|>": 15,
+}
+_VISION: dict[str, Any] = dict(
     text_config=_COMMON | _HYBRID | dict(rope_parameters=dict(
         rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25,
         mrope_interleaved=True, mrope_section=[3, 3, 2],
     )),
-    vision_config=dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=1, out_hidden_size=64, num_position_embeddings=64, deepstack_visual_indexes=[]),
+    vision_config=dict(
+        depth=1, hidden_size=64, intermediate_size=64, num_heads=1, out_hidden_size=64,
+        num_position_embeddings=64, deepstack_visual_indexes=[],
+    ),
     vision_start_token_id=12, image_token_id=13, vision_end_token_id=14, video_token_id=15,
     tie_word_embeddings=False,
 )  # fmt: skip
 
 
-def save_target(kind, folder):
+def save_target(kind: str, folder: Path) -> Any:
     """Returns the Transformers model."""
     torch.manual_seed(0)
     if kind == "vision":
@@ -89,7 +102,7 @@ def save_target(kind, folder):
     return model
 
 
-def _with_mtp_head(weights):
+def _with_mtp_head(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The head is a copy of the last layer, which mostly passes the hidden state on."""
     head = {
         name.replace("model.layers.3.", "mtp.layers.0."): weight.clone()
@@ -101,7 +114,7 @@ def _with_mtp_head(weights):
     return weights | head | {"mtp.fc.weight": torch.cat([torch.eye(64), torch.eye(64)], 1)}
 
 
-def save_drafter(folder, **overrides):
+def save_drafter(folder: Path, **overrides: Any) -> None:
     """A drafter in z-lab's format, with one sliding-window layer and one full one."""
     torch.manual_seed(1)
     config = _COMMON | dict(

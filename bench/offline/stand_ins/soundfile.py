@@ -1,0 +1,1 @@
+"""Stands in for soundfile, which the HTTP server imports for its audio endpoints."""

@@ -1,0 +1,77 @@
+"""Tokens per round (tau) and tok/s over HTTP: SmolLM2, the demo drafter, one greedy request at a time.
+
+PROMPTS holds the public sets as published: gsm8k/test.jsonl (openai/grade-school-math),
+humaneval/HumanEval.jsonl.gz (openai/human-eval) and mt_bench/question.jsonl (lm-sys/FastChat).
+"""
+
+import argparse
+import gzip
+import json
+import time
+from pathlib import Path
+
+from bench.arms import NAMES, post, serve_arm
+from bench.record import RESULTS, Record, device
+from sglang_ddtree.demo import DRAFTER, TARGET, chat_prompts, download_target
+
+_NEW_TOKENS = 160
+
+
+def questions(folder: Path) -> dict[str, list[str]]:
+    def read(name: str) -> list[dict]:
+        with (gzip.open if name.endswith(".gz") else open)(folder / name, "rt", encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    code = "Complete this Python function:\n```python\n{}```"
+    return {
+        "gsm8k": [row["question"] for row in read("gsm8k/test.jsonl")[:32]],
+        "humaneval": [code.format(row["prompt"]) for row in read("humaneval/HumanEval.jsonl.gz")[:32]],
+        "mt_bench": [row["turns"][0] for row in read("mt_bench/question.jsonl")[::3]],
+    }
+
+
+def measure(url: str, prompts: list[list[int]]) -> dict[str, float]:
+    sampling = {"temperature": 0, "max_new_tokens": _NEW_TOKENS}
+    started = time.perf_counter()
+    infos = [post(f"{url}/generate", input_ids=p, sampling_params=sampling)["meta_info"] for p in prompts]
+    seconds, tokens = (
+        time.perf_counter() - started,
+        sum(info["completion_tokens"] for info in infos),
+    )
+    decoded = tokens - len(infos)  # a first token comes from prefill
+    rounds = sum(info.get("spec_verify_ct", 0) for info in infos) or decoded
+    return {
+        "tau": round(decoded / rounds, 3),
+        "tok_s": round(tokens / seconds, 1),
+        "tokens": tokens,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, metavar="PROMPTS")
+    parser.add_argument(
+        "--arms",
+        nargs="+",
+        default=["plain", "ngram", "dflash", "ddtree-15", "ddtree-31"],
+        help=NAMES,
+    )
+    parser.add_argument("--out", type=Path, default=RESULTS / f"served-{device()}.json")
+    options = parser.parse_args()
+    target = download_target()
+    sets = {name: chat_prompts(target, texts) for name, texts in questions(options.prompts).items()}
+    record = Record(
+        options.out,
+        target=TARGET,
+        new_tokens=_NEW_TOKENS,
+        prompts={k: len(v) for k, v in sets.items()},
+    )
+    for arm in options.arms:
+        with serve_arm(arm, target, DRAFTER, []) as url:
+            measure(url, chat_prompts(target, ["Say a few words about rivers."]))
+            for name, prompts in sets.items():
+                record.add(arm=arm, prompts=name, **measure(url, prompts))
+
+
+if __name__ == "__main__":
+    main()

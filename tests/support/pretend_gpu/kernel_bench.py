@@ -1,0 +1,57 @@
+"""Runs each case of the kernel benchmark once, small and inside a graph capture.
+
+SGLang's compiled samplers have no stand-in, so the calls to them are only checked against their
+signatures.
+"""
+
+from unittest import mock
+
+import torch
+
+from tests.support.pretend_gpu import server  # noqa: F401 (it installs the pretend GPU)
+
+# isort: split
+import sgl_kernel
+from sglang.kernels.ops import sampling
+from sglang.kernels.ops.speculative import uno_tree, verify_sampling
+from triton.runtime import interpreter
+
+from bench import kernels
+
+
+def _with_boolean_masks(name, position):
+    """In SGLang's convolution the interpreter makes an int32 of a broadcast comparison, then rejects it."""
+    real = getattr(interpreter.InterpreterBuilder, name)
+
+    def call(*args, **kwargs):
+        mask = interpreter.TensorHandle(args[position].data != 0, interpreter.tl.int1)
+        return real(*args[:position], mask, *args[position + 1 :], **kwargs)
+
+    setattr(interpreter.InterpreterBuilder, name, call)
+
+
+_with_boolean_masks("create_masked_load", 2)
+_with_boolean_masks("create_masked_store", 3)
+sampling.softmax = mock.create_autospec(sampling.softmax, side_effect=lambda logits, **_: logits.softmax(-1))
+verify_sampling.tree_speculative_sampling_target_only = mock.create_autospec(
+    verify_sampling.tree_speculative_sampling_target_only
+)
+sgl_kernel.top_k_renorm_prob = sgl_kernel.top_p_renorm_prob = lambda probs, cut: probs
+uno_tree._flashinfer_top_k = lambda logits, k, **_: logits.topk(k)
+
+SMALL = kernels.Sizes(
+    vocab=64,
+    gdn_layers=1,
+    gdn_heads=(1, 1),
+    attention_layers=1,
+    rows=(16,),
+    batches=(1,),
+    contexts=(40,),
+)
+
+for suite, cases in kernels.SUITES.items():
+    for case in cases(SMALL):
+        for run in filter(None, (case.ours, case.peer)):
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                run()
+    print(suite)
