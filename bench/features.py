@@ -1,19 +1,15 @@
-"""What each request feature adds to a round, and whether a neighbour in its batch still speculates.
-
-SmolLM2 with the demo drafter. Each feature runs alone, and then beside one free greedy request.
-"""
+"""What each request feature adds to a round: SmolLM2, the demo drafter, one request at a time."""
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 from bench.arms import post, serve_arm
-from bench.record import RESULTS, Record, device
+from bench.record import RESULTS, Record, device, quantiles
 from sglang_ddtree.demo import DRAFTER, TARGET, chat_prompts, download_target
 
-_TOKENS, _REPEATS = 96, 3
+_TOKENS, _REPEATS = 96, 5
 _FEATURES: dict[str, dict[str, Any]] = {
     "greedy": {},
     "temperature": {"temperature": 0.7},
@@ -39,27 +35,24 @@ def main() -> None:
     record = Record(options.out, target=TARGET, tokens=_TOKENS, repeats=_REPEATS)
     with serve_arm("ddtree", target, DRAFTER, []) as url:
 
-        def generate(name: str, *neighbours: dict) -> list[dict]:
-            logprobs = [5 * ("logprobs" in name), *[0] * len(neighbours)]
-            answers = post(
-                f"{url}/generate",
-                input_ids=[prompt] * len(logprobs),
-                sampling_params=[free | _FEATURES[name], *neighbours],
-                return_logprob=list(map(bool, logprobs)),
-                top_logprobs_num=logprobs,
-            )
-            return [answer["meta_info"] for answer in answers]
+        def generate(name: str) -> dict:
+            logprobs = {"return_logprob": True, "top_logprobs_num": 5} if "logprobs" in name else {}
+            sampling = free | _FEATURES[name]
+            return post(f"{url}/generate", input_ids=prompt, sampling_params=sampling, **logprobs)[
+                "meta_info"
+            ]
 
         def ms_per_round(name: str) -> float:
             started = time.perf_counter()
-            (info,) = generate(name)
+            info = generate(name)
             return (time.perf_counter() - started) * 1e3 / info["spec_verify_ct"]
 
         for name in _FEATURES:
-            _, neighbour = generate(name, free)  # also warms the prefix and the grammar
-            ms = statistics.median(ms_per_round(name) for _ in range(_REPEATS))
-            tau = (_TOKENS - 1) / neighbour["spec_verify_ct"]
-            record.add(feature=name, ms_per_round=round(ms, 1), neighbour_tau=round(tau, 2))
+            generate(name)  # warms the prefix and the grammar
+        # Interleaved, so that the machine's drift falls on every feature alike.
+        times = [{name: ms_per_round(name) for name in _FEATURES} for _ in range(_REPEATS)]
+        for name in _FEATURES:
+            record.add(feature=name, ms_per_round=quantiles([repeat[name] for repeat in times]))
 
 
 if __name__ == "__main__":

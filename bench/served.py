@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--arms",
         nargs="+",
-        default=["plain", "ngram", "dflash", "ddtree-15", "ddtree-31"],
+        default=["plain", "dflash", "ddtree-15", "ddtree-31"],
         help=NAMES,
     )
     parser.add_argument("--out", type=Path, default=RESULTS / f"served-{device()}.json")

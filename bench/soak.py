@@ -26,10 +26,10 @@ _CONCURRENCY = 16
 _MOST_GROWTH_MIB = 32
 _KINDS: list[dict[str, Any]] = [
     {},
-    {},
+    {"logit_bias": {}},
     {"frequency_penalty": 0.5, "repetition_penalty": 1.2},
-    {"logit_bias": {"3": 2.0}, "min_new_tokens": 20, "ignore_eos": False},
-    {"regex": "[a-f]{40}", "ignore_eos": False},
+    {"logit_bias": {"3": 2.0}, "min_new_tokens": 20},
+    {"regex": "[a-f]{40}"},
     {"stop": ["ab", "e"]},
     {"temperature": 1.0, "top_k": 8, "top_p": 0.9},
     {"temperature": 0.7, "min_p": 0.1},
@@ -37,17 +37,16 @@ _KINDS: list[dict[str, Any]] = [
 
 
 def make_requests(rng: random.Random, count: int) -> list[dict[str, Any]]:
-    """Half of them share a prefix with others."""
+    """Half of them share a prefix. Most have EOS (token 0) banned, so that they grow.
+
+    With `ignore_eos` the scheduler would reserve their whole length, and never retract.
+    """
+    greedy = {"temperature": 0, "logit_bias": {"0": -100}}
     stems = [rng.choices(range(2, 12), k=80) for _ in range(4)]
     return [
         {
             "input_ids": rng.choice(stems) * (index % 2) + rng.choices(range(2, 12), k=rng.randint(1, 60)),
-            "sampling_params": {
-                "temperature": 0,
-                "max_new_tokens": rng.randint(25, 160),
-                "ignore_eos": True,
-            }
-            | rng.choice(_KINDS),
+            "sampling_params": greedy | {"max_new_tokens": rng.randint(25, 140)} | rng.choice(_KINDS),
             "return_logprob": index % 5 == 0,
         }
         for index in range(count)
@@ -116,7 +115,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--out", type=Path, default=RESULTS / f"soak-{device()}.json")
     options, extra = parser.parse_known_args()
-    flags = "--dtype float32 --max-total-tokens 1536 --schedule-conservativeness 0.1"
+    flags = "--dtype float32 --max-total-tokens 1280 --schedule-conservativeness 0.01"
     flags += " --chunked-prefill-size 128"
     record = Record(
         options.out,

@@ -4,6 +4,7 @@ Rounds are appended to the file BENCH_ROUNDS names when a prefill or a cache flu
 so timing adds no wait inside a run of rounds.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -66,12 +67,20 @@ def _time_target(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _instrument(scheduler: Any) -> None:
-    from functools import partial
+@functools.cache
+def _zipf(vocab: int, device: torch.device) -> torch.Tensor:
+    return -3 * torch.arange(1, vocab + 1, device=device).log()
 
+
+def _sharpen(logits: torch.Tensor, *_: Any) -> None:
+    """Random weights draft flat trees, and a flat tree is the cheapest one for GDN layers to verify."""
+    logits += _zipf(logits.shape[1], logits.device)
+
+
+def _instrument(scheduler: Any) -> None:
     worker, target = scheduler.model_worker, scheduler.tp_worker.model_runner
-    worker.forward_batch_generation = partial(_time_step, worker.forward_batch_generation)
-    target.forward = partial(_time_target, target.forward)
+    worker.forward_batch_generation = functools.partial(_time_step, worker.forward_batch_generation)
+    target.forward = functools.partial(_time_target, target.forward)
 
 
 if __name__ in ("__main__", "__mp_main__"):
@@ -80,6 +89,7 @@ if __name__ in ("__main__", "__mp_main__"):
     _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler."
     HookRegistry.register(_SCHEDULER + "run_event_loop", _instrument, HookType.BEFORE)
     HookRegistry.register(_SCHEDULER + "flush_cache", _write_rounds, HookType.BEFORE)
+    HookRegistry.register("sglang_ddtree.host.DFlashHost.draft_logits", _sharpen, HookType.AFTER)
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

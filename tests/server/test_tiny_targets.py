@@ -98,6 +98,13 @@ def test_a_feature_gives_the_plain_servers_answer_and_still_speculates(served, f
         assert answer["meta_info"]["spec_accept_length"] > 1.2
 
 
+def test_a_free_request_speculates_as_well_beside_features_as_alone(served, feature_answers):
+    beside = served.client.rounds(feature_answers["free"])
+    alone = served.client.rounds(served.client.generate(cases.PROMPT))
+    assert max(seen["batch"] for seen in beside) >= 4
+    assert [seen["path"] for seen in beside] == [seen["path"] for seen in alone]
+
+
 def test_stops_cut_an_accepted_run_where_plain_decoding_stops(served):
     for ours, plain in zip(served.client.generate_all(served.stop_cases), served.stops, strict=True):
         assert_same_answer(ours, plain)
