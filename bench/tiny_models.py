@@ -114,11 +114,11 @@ def _with_mtp_head(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return weights | head | {"mtp.fc.weight": torch.cat([torch.eye(64), torch.eye(64)], 1)}
 
 
-def save_drafter(folder: Path, **overrides: Any) -> None:
+def save_drafter(folder: Path, head_dim: int = 16, **overrides: Any) -> None:
     """A drafter in z-lab's format, with one sliding-window layer and one full one."""
     torch.manual_seed(1)
     config = _COMMON | dict(
-        architectures=["DFlashDraftModel"], model_type="qwen3", num_hidden_layers=2, head_dim=16,
+        architectures=["DFlashDraftModel"], model_type="qwen3", num_hidden_layers=2, head_dim=head_dim,
         layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=8,
         rope_theta=1e4, rms_norm_eps=1e-6, hidden_act="silu", attention_bias=False, dtype="float32",
         block_size=6, num_target_layers=4, dflash_config=dict(mask_token_id=MASK, target_layer_ids=[0, 2]),
@@ -126,8 +126,9 @@ def save_drafter(folder: Path, **overrides: Any) -> None:
     shapes = {"fc": (64, 128), "hidden_norm": (64,), "norm": (64,)}
     for layer in range(2):
         parts = {
-            "self_attn.q_proj": (64, 64), "self_attn.k_proj": (32, 64), "self_attn.v_proj": (32, 64),
-            "self_attn.o_proj": (64, 64), "self_attn.q_norm": (16,), "self_attn.k_norm": (16,),
+            "self_attn.q_proj": (4 * head_dim, 64), "self_attn.k_proj": (2 * head_dim, 64),
+            "self_attn.v_proj": (2 * head_dim, 64), "self_attn.o_proj": (64, 4 * head_dim),
+            "self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,),
             "mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128),
             "input_layernorm": (64,), "post_attention_layernorm": (64,),
         }  # fmt: skip

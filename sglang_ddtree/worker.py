@@ -32,7 +32,8 @@ class DDTreeWorker(DFlashHost):
         vocab = target.model_config.vocab_size
         self.draft_tail = Proposer(self.trees, self.draft_head, vocab, self.draft_logits)
         # Tensor-parallel ranks share this seed and the logits, so they agree without a broadcast.
-        self.generator = torch.Generator(self.device).manual_seed(self.target_worker.random_seed)
+        # The server's own seed would repeat the noise with which prefill samples.
+        self.generator = torch.Generator(self.device).manual_seed(self.target_worker.random_seed + 1)
         logger.info("DDTREE verifies %d nodes from a draft block of %d.", self.nodes - 1, self.block_size)
 
     def prewarm_sampling(self) -> Any:

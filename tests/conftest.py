@@ -46,5 +46,6 @@ def tiny(scratch):
 def drafter(scratch):
     from bench.tiny_models import save_drafter
 
-    save_drafter(scratch / "drafter")
+    # SGLang's compiled norm and RoPE kernels want a usual head size.
+    save_drafter(scratch / "drafter", head_dim=64 if torch.cuda.is_available() else 16)
     return scratch / "drafter"

@@ -13,7 +13,7 @@ from ddtree_kernels.attention import (
     attend_tree,
     attend_tree_torch,
 )
-from tests.support.trees import BF16, make_trees, path_to
+from tests.support.trees import gpu_only, make_trees, path_to
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -85,7 +85,7 @@ CASES = {
         *CASES.values(),
         pytest.param(
             dict(dtype=torch.bfloat16, heads=(24, 4), dim=256, nodes=64, lens=(9000, 3)),
-            marks=BF16.marks,
+            marks=gpu_only,
         ),
     ],
     ids=[*CASES, "bf16"],

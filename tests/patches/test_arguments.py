@@ -16,6 +16,7 @@ from bench.tiny_models import save_drafter
 from sglang_ddtree import refusals
 from sglang_ddtree.settings import RefusedError
 
+CONFIGS = Path(__file__).parents[3] / "shared/configs"
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="resolves for the CPU platform")
 
 
@@ -110,6 +111,15 @@ def test_other_recurrent_targets_are_refused(resolve, tmp_path):
     AutoConfig.for_model("qwen3_next", architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(RefusedError, match="qwen3_next have no tree kernel"):
         resolve(target=tmp_path)
+
+
+@pytest.mark.skipif(not CONFIGS.exists(), reason="the published configs are not beside the checkout")
+@pytest.mark.parametrize(("name", "block"), [("Qwen3.6-27B-DFlash", 16), ("Qwen3.8-27B-DFlash2", 8)])
+def test_published_configs_are_accepted(resolve, tmp_path, name, block):
+    for folder, config in (("target", "Qwen--Qwen3.6-27B"), ("drafter", f"z-lab--{name}")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "config.json").write_bytes((CONFIGS / f"{config}.json").read_bytes())
+    assert resolve("", tmp_path / "target", tmp_path / "drafter").speculative_dflash_block_size == block
 
 
 def test_other_algorithms_are_left_alone(resolve):

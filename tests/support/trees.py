@@ -5,9 +5,8 @@ import torch
 
 from ddtree_kernels.tree import Tree
 
+# For bf16 arithmetic, which Triton's interpreter lacks, and for sizes that it is too slow for.
 gpu_only = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-# Triton's interpreter has no bf16 arithmetic.
-BF16 = pytest.param(torch.bfloat16, marks=gpu_only)
 
 
 def make_trees(shapes, nodes, block, device="cpu"):
