@@ -17,7 +17,8 @@ from sglang_ddtree.demo import DRAFTER, chat_prompts, download_target
 from tests.support.serving import assert_greedy, start
 
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"
-FLAGS = "--tool-call-parser qwen25 --reasoning-parser qwen3 --speculative-ddtree-budget 31"
+FLAGS = "--tool-call-parser qwen --reasoning-parser qwen3 --speculative-ddtree-budget 31"
+FLAGS += " --constrained-json-disable-any-whitespace"
 ENV = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 PERSON = {
     "type": "object",
@@ -25,7 +26,8 @@ PERSON = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
-TOOL = {"type": "function", "function": {"name": "save_person", "parameters": PERSON}}
+TOOL = {"type": "function", "function": {"name": "save_person", "parameters": PERSON, "strict": True}}
+TOOLS = dict(tools=[TOOL], parallel_tool_calls=False, max_tokens=60)
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CHATS = {
     "chat": {},
@@ -34,8 +36,8 @@ CHATS = {
     "json schema": dict(
         response_format={"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
     ),
-    "required tool": dict(tools=[TOOL], tool_choice="required"),
-    "named tool": dict(tools=[TOOL], tool_choice={"type": "function", "function": {"name": "save_person"}}),
+    "required tool": dict(TOOLS, tool_choice="required"),
+    "named tool": dict(TOOLS, tool_choice={"type": "function", "function": {"name": "save_person"}}),
     "seeded": dict(temperature=0.8, top_p=0.9, seed=11),
     "reasoning": dict(extra_body={"chat_template_kwargs": {"enable_thinking": True}}),
 }
@@ -97,7 +99,7 @@ class TestInFp32:
     def test_the_openai_client_gets_the_plain_servers_answer(self, client, plain, name):
         content, _, calls, *_ = found = essence(chat(client, **CHATS[name]))
         assert found == plain[name]
-        if name in ("json schema", "named tool"):
+        if name in ("json schema", "required tool", "named tool"):
             assert set(json.loads(calls[0][1] if calls else content)) == {"name", "age"}
 
     def test_a_stream_adds_up_to_the_whole_answer(self, client, plain):

@@ -102,7 +102,9 @@ def test_a_free_request_speculates_as_well_beside_features_as_alone(served, feat
     beside = served.client.rounds(feature_answers["free"])
     alone = served.client.rounds(served.client.generate(cases.PROMPT))
     assert max(seen["batch"] for seen in beside) >= 4
-    assert [seen["path"] for seen in beside] == [seen["path"] for seen in alone]
+    # The overlap scheduler may run one more round after a request has finished.
+    used = feature_answers["free"]["meta_info"]["spec_verify_ct"]
+    assert [seen["path"] for seen in beside[:used]] == [seen["path"] for seen in alone[:used]]
 
 
 def test_stops_cut_an_accepted_run_where_plain_decoding_stops(served):
