@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--out", type=Path, default=RESULTS / f"soak-{device()}.json")
     options, extra = parser.parse_known_args()
-    flags = "--dtype float32 --max-total-tokens 1280 --schedule-conservativeness 0.01"
+    flags = "--dtype float32 --max-total-tokens 1280 --schedule-conservativeness 0.1"
     flags += " --chunked-prefill-size 128"
     record = Record(
         options.out,
@@ -123,7 +123,11 @@ def main() -> None:
         concurrency=_CONCURRENCY,
         flags=[*flags.split(), *extra],
     )
-    env = os.environ | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"}
+    env = os.environ | {
+        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+        # After a retraction the scheduler admits cautiously; this makes it forget at once.
+        "SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS": "1",
+    }
     with tempfile.TemporaryDirectory() as folder:
         models = {options.model[0]: options.model} if options.model else _tiny_models(Path(folder))
         for name, (target, drafter) in models.items():
