@@ -68,13 +68,14 @@ def run_stage(arguments: list[str], log: Path, limit_s: float) -> str:
 
 
 def main() -> None:
-    own, _, server_flags = "\0".join(sys.argv[1:]).partition("--\0")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help="names, or their beginnings (default: all)")
     parser.add_argument("--list", action="store_true", help="print the stages and stop")
     parser.add_argument("--out", type=Path, default=RESULTS / "gpu")
-    options = parser.parse_args(list(filter(None, own.split("\0"))))
-    known = stages(options.out.resolve(), list(filter(None, server_flags.split("\0"))))
+    options = parser.parse_args(sys.argv[1:split])
+    out = options.out.resolve()
+    known = stages(out, sys.argv[split + 1 :])
     if unknown := [wanted for wanted in options.stages if not any(name.startswith(wanted) for name in known)]:
         parser.error(f"no stage begins with {unknown[0]!r}; see --list")
     chosen = {
@@ -86,7 +87,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("these stages need an NVIDIA GPU")
 
-    out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     os.chdir(Path(__file__).parent.parent)
     record = Record(out / f"stages-{time.strftime('%H%M%S')}.json")

@@ -1,19 +1,17 @@
 """The GPU benchmarks must work the first time that they meet a GPU."""
 
 import json
-import os
 import subprocess
 import sys
 
 from bench import gpu
-
-ENV = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+from tests.support.serving import child_env
 
 
 def test_the_round_benchmark_times_the_stages(tmp_path):
     out = tmp_path / "rounds.json"
     command = [sys.executable, "-m", "bench.rounds", "toy", "ddtree-15", "--out", out]
-    subprocess.run([*command, *["--load", "2", "40", "--load", "1", "131072"]], env=ENV, check=True)
+    subprocess.run([*command, *["--load", "2", "40", "--load", "1", "131072"]], env=child_env(), check=True)
     measured, too_long = json.loads(out.read_text())["rows"]
     stages = [measured[f"{stage}_ms"]["p50"] for stage in ("draft", "verify", "accept_commit")]
     assert measured["rounds"] >= 3

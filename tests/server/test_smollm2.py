@@ -1,7 +1,6 @@
 """A real model, the packaged drafter, and real clients."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -14,12 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from bench import served
 from sglang_ddtree.demo import DRAFTER, chat_prompts, download_target
-from tests.support.serving import assert_greedy, start
+from tests.support.serving import assert_greedy, child_env, start
 
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"
 FLAGS = "--tool-call-parser qwen --reasoning-parser qwen3 --speculative-ddtree-budget 31"
 FLAGS += " --constrained-json-disable-any-whitespace"
-ENV = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 12}, "age": {"enum": [30, 31, 32]}},
@@ -112,7 +110,7 @@ class TestInFp32:
         )
         flags += " --dataset-name random-ids --num-prompts 6 --random-input-len 20 --random-output-len 12"
         subprocess.run(
-            [sys.executable, "-m", "sglang.benchmark.serving", *flags.split()], env=ENV, check=True
+            [sys.executable, "-m", "sglang.benchmark.serving", *flags.split()], env=child_env(), check=True
         )
         result = json.loads((tmp_path / "result.jsonl").read_text())
         assert result["completed"] == 6
@@ -136,7 +134,7 @@ def test_bf16_passes_the_self_check_and_reaches_the_drafters_tau(scratch, target
 
 def test_the_demo_streams_an_answer_and_reports_its_speed():
     command = [Path(sys.executable).with_name("sglang-ddtree"), "demo", "--max-tokens", "40"]
-    output = subprocess.run(command, env=ENV, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(command, env=child_env(), capture_output=True, text=True, check=True).stdout
     per_round = re.search(
         r"rolls.*\n\n40 tokens in \d+ rounds, ([\d.]+) tokens per round, [\d.]+ tok/s", output, re.S
     )

@@ -11,6 +11,11 @@ import torch
 from sglang_ddtree.server import local_session, serve
 
 
+def child_env():
+    """This environment without the Triton interpreter, which only the tests' own process uses."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 class Client:
     def __init__(self, url, folder):
         self.url, self.folder = url, folder
@@ -82,12 +87,11 @@ def start(scratch, target, flags="", drafter=None, launcher=None, gpu=False, **e
             "--speculative-draft-model-path",
             drafter,
         ]
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with serve(
         [*arguments, *flags.split()],
         folder / "server.log",
         # The strict check stops the server if a slot is still held when it falls idle.
-        env=inherited
+        env=child_env()
         | {"DDTREE_PROBE": str(folder), "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"}
         | env,
         timeout_s=600,
