@@ -7,7 +7,7 @@ from typing import Any
 
 from bench.arms import post, serve_arm
 from bench.record import RESULTS, Record, device, quantiles
-from sglang_ddtree.demo import DRAFTER, TARGET, chat_prompts, download_target
+from sglang_ddtree.demo_model import DRAFTER, TARGET, chat_prompts, download_target
 
 _TOKENS, _REPEATS = 96, 5
 _FEATURES: dict[str, dict[str, Any]] = {

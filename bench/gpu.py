@@ -16,7 +16,7 @@ import torch
 from bench.record import RESULTS, Record
 
 _LIMIT_S = 570
-_ARMS = ["dflash", *(f"ddtree-{rows - 1}" for rows in (64, 32, 16, 128, 256)), "plain"]
+_ARMS = ["dflash", "ddtree", *(f"ddtree-{rows - 1}" for rows in (64, 32, 16, 128, 256)), "plain"]
 
 
 def stages(out: Path, server_flags: list[str]) -> dict[str, list[str]]:
@@ -37,7 +37,10 @@ def stages(out: Path, server_flags: list[str]) -> dict[str, list[str]]:
                 for backend in ("triton", "flashinfer", "fa3")
             ),
             bench("kernels-gdn", "kernels", "overhead", "gdn"),
-            *(bench(f"kernels-{suite}", "kernels", suite) for suite in ("attention", "accept", "build")),
+            *(
+                bench(f"kernels-{suite}", "kernels", suite)
+                for suite in ("scoring", "attention", "accept", "build")
+            ),
             *(
                 bench(f"{model}-{arm}", "rounds", model, arm, *server_flags)
                 for model, arms in (

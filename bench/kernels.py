@@ -12,9 +12,11 @@ from triton.testing import do_bench_cudagraph
 
 from bench.record import RESULTS, Record, quantiles
 from ddtree_kernels import attention, gdn
+from ddtree_kernels.mixture import Drafts
 from ddtree_kernels.ops import KERNELS
 from ddtree_kernels.sample import DRAWS, Law
-from ddtree_kernels.tree import Tree
+from ddtree_kernels.tree import Growth, Tree
+from sglang_ddtree import scorers
 
 BLOCK = 16
 
@@ -32,13 +34,14 @@ class Sizes:
 
 @dataclasses.dataclass
 class Case:
-    """A target, where there is one, is the most that ours may take: in ms, or as a share of the peer's."""
+    """A target, where there is one, is the most that ours may take: in ms, or relative to the peer's."""
 
     labels: dict[str, Any]
     ours: Callable[[], Any]
     peer: Callable[[], Any] | None = None
     most_ms: float | None = None
     most_share: float | None = None
+    most_added_ms: float | None = None
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -58,6 +61,7 @@ class _Round:
         self.roots = torch.zeros(bs, dtype=torch.int64, device="cuda")
         self.draft_logits = _logits(bs * (BLOCK - 1), vocab).bfloat16().view(bs, BLOCK - 1, vocab)
         self.tree = Tree.empty(bs, nodes, BLOCK, "cuda")
+        self.growth = Growth.empty(bs, nodes, "cuda")
         self.build()
         requests = torch.arange(bs, device="cuda")[:, None]
         self.logits = self.draft_logits[requests, self.tree.depths.clamp(max=BLOCK - 2)].flatten(0, 1).float()
@@ -65,7 +69,8 @@ class _Round:
     def build(self) -> None:
         bs, nodes = self.tree.tokens.shape
         found = KERNELS.top_candidates(self.draft_logits.flatten(0, 1), nodes - 1)
-        KERNELS.build_tree(self.roots, *(x.view(bs, BLOCK - 1, -1) for x in found[:2]), self.tree)
+        KERNELS.build_tree(self.roots, *(x.view(bs, BLOCK - 1, -1) for x in found[:2]), self.growth)
+        KERNELS.link(self.growth, self.tree)
 
     def accept(self, top_k: int = 1 << 30, top_p: float = 1.0) -> Callable[[], Any]:
         ones = torch.ones(len(self.roots), device="cuda")
@@ -166,6 +171,27 @@ def overhead_cases(sizes: Sizes) -> Iterator[Case]:
             pool.move_kv_cache(slots[:, :BLOCK].flatten(), slots.gather(1, accept().nodes).flatten())
 
         yield Case(dict(batch=bs, rows=nodes), ours, most_ms=0.3 if bs == 1 else None)
+
+
+def scoring_cases(sizes: Sizes) -> Iterator[Case]:
+    """The mixed scorer's growing and learning, beside the marginal tree's building, by length of text."""
+    nodes = sizes.rows[0]
+    for bs, context in [*((bs, sizes.contexts[0]) for bs in sizes.batches), (1, 2 * sizes.contexts[-1])]:
+        trees, requests = _Round(bs, nodes, sizes.vocab), torch.arange(bs, device="cuda")
+        table = torch.randint(1 << 62, (1 << 20, 4), device="cuda")
+        scorer = scorers.Mixed(scorers.Sizes(bs, bs, nodes, BLOCK, sizes.vocab, context, "cuda"), table)
+        for request in range(bs):
+            scorer.admit(request, torch.randint(sizes.vocab, (context,), device="cuda"), sampled=False)
+        path, limits = trees.accept()(), torch.tensor([nodes, BLOCK], dtype=torch.int32, device="cuda")
+
+        def ours() -> None:
+            found = KERNELS.top_candidates(trees.draft_logits.flatten(0, 1), scorer.k)
+            drafts = Drafts(trees.roots, requests, *(x.view(bs, BLOCK - 1, -1) for x in found[:2]))
+            scorer.grow(drafts, limits, trees.growth)
+            KERNELS.link(trees.growth, trees.tree)
+            scorer.learn(requests, path, requests)
+
+        yield Case(dict(batch=bs, rows=nodes, context=context), ours, trees.build, most_added_ms=0.2)
 
 
 class _GdnLayers:
@@ -288,6 +314,7 @@ SUITES = {
     "build": build_cases,
     "accept": accept_cases,
     "overhead": overhead_cases,
+    "scoring": scoring_cases,
     "gdn": gdn_cases,
     "attention": attention_cases,
 }
@@ -310,6 +337,7 @@ def main() -> None:
         for case in SUITES[suite](Sizes()):
             ours, peer = _time(case.ours), _time(case.peer) if case.peer else None
             limit = case.most_ms or (peer and case.most_share and peer["p50"] * case.most_share)
+            limit = limit or (peer and case.most_added_ms and peer["p50"] + case.most_added_ms)
             target = {"target_ms": round(limit, 4), "met": ours["p50"] <= limit} if limit else {}
             record.add(suite=suite, **case.labels, ours_ms=ours, peer_ms=peer, **target)
 

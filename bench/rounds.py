@@ -16,7 +16,7 @@ from bench.arms import NAMES, post, serve_arm
 from bench.record import RESULTS, Record, quantiles
 from bench.shapes import CONTEXT, MODELS, write_configs
 from sglang_ddtree.server import local_session
-from sglang_ddtree.settings import SELF_CHECK_VARIABLE
+from sglang_ddtree.settings import SELF_CHECK
 
 # (batch, context)
 _LOADS = [(1, 1024), (4, 1024), (16, 1024), (32, 1024), (1, 16384), (4, 16384), (1, 131072)]
@@ -52,7 +52,7 @@ def run_arm(arm: str, model: str, loads: list[tuple[int, int]], extra: list[str]
         target, drafter = write_configs(model, Path(folder))
         log = Path(folder) / "rounds.jsonl"
         # The self-check says little about weights that make every logit the same.
-        env = os.environ | {"BENCH_ROUNDS": str(log), SELF_CHECK_VARIABLE: "off"}
+        env = os.environ | {"BENCH_ROUNDS": str(log), SELF_CHECK.variable: "off"}
         with serve_arm(arm, target, drafter, flags, env=env, launcher="bench.timed_server") as url:
             room = local_session().get(f"{url}/server_info").json()["max_total_num_tokens"]
             for batch, context in loads:

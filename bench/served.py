@@ -5,29 +5,15 @@ humaneval/HumanEval.jsonl.gz (openai/human-eval) and mt_bench/question.jsonl (lm
 """
 
 import argparse
-import gzip
-import json
 import time
 from pathlib import Path
 
 from bench.arms import NAMES, post, serve_arm
+from bench.public import questions
 from bench.record import RESULTS, Record, device
-from sglang_ddtree.demo import DRAFTER, TARGET, chat_prompts, download_target
+from sglang_ddtree.demo_model import DRAFTER, TARGET, chat_prompts, download_target
 
 _NEW_TOKENS = 160
-
-
-def questions(folder: Path) -> dict[str, list[str]]:
-    def read(name: str) -> list[dict]:
-        with (gzip.open if name.endswith(".gz") else open)(folder / name, "rt", encoding="utf-8") as lines:
-            return [json.loads(line) for line in lines]
-
-    code = "Complete this Python function:\n```python\n{}```"
-    return {
-        "gsm8k": [row["question"] for row in read("gsm8k/test.jsonl")[:32]],
-        "humaneval": [code.format(row["prompt"]) for row in read("humaneval/HumanEval.jsonl.gz")[:32]],
-        "mt_bench": [row["turns"][0] for row in read("mt_bench/question.jsonl")[::3]],
-    }
 
 
 def measure(url: str, prompts: list[list[int]]) -> dict[str, float]:

@@ -17,6 +17,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from sglang_ddtree.drafters.architecture import Architecture
+
 ALPHABET = ["<eos>", "<mask>", *"abcdefghijklmn"]
 EOS, MASK, VOCAB = 0, 1, len(ALPHABET)
 CONTEXT = 512
@@ -114,27 +116,25 @@ def _with_mtp_head(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return weights | head | {"mtp.fc.weight": torch.cat([torch.eye(64), torch.eye(64)], 1)}
 
 
-def save_drafter(folder: Path, head_dim: int = 16, **overrides: Any) -> None:
-    """A drafter in z-lab's format, with one sliding-window layer and one full one."""
+def save_drafter(folder: Path, head_dim: int = 16, selector: bool = False, **overrides: Any) -> None:
+    """In z-lab's format, with one sliding-window layer and one full one; DFlash2 if it has a selector."""
     torch.manual_seed(1)
+    found = Architecture(2, 64, 4, 2, head_dim, 128, 2)
     config = _COMMON | dict(
         architectures=["DFlashDraftModel"], model_type="qwen3", num_hidden_layers=2, head_dim=head_dim,
         layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=8,
         rope_theta=1e4, rms_norm_eps=1e-6, hidden_act="silu", attention_bias=False, dtype="float32",
         block_size=6, num_target_layers=4, dflash_config=dict(mask_token_id=MASK, target_layer_ids=[0, 2]),
     ) | overrides  # fmt: skip
-    shapes = {"fc": (64, 128), "hidden_norm": (64,), "norm": (64,)}
-    for layer in range(2):
-        parts = {
-            "self_attn.q_proj": (4 * head_dim, 64), "self_attn.k_proj": (2 * head_dim, 64),
-            "self_attn.v_proj": (2 * head_dim, 64), "self_attn.o_proj": (64, 4 * head_dim),
-            "self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,),
-            "mlp.gate_proj": (128, 64), "mlp.up_proj": (128, 64), "mlp.down_proj": (64, 128),
-            "input_layernorm": (64,), "post_attention_layernorm": (64,),
-        }  # fmt: skip
-        shapes |= {f"layers.{layer}.{name}": shape for name, shape in parts.items()}
+    if selector:
+        found = found._replace(conv_taps=2, conv_group=16, selector_rank=8, vocab=VOCAB)
+        config["architectures"] = ["DFlash2DraftModel"]
+        config["dflash_config"] |= dict(
+            conv_kernel_size=2, conv_group_size=16, selector_rank=8, selector_top_k=16
+        )
     weights = {
-        f"{name}.weight": torch.randn(shape) * 0.15 + (len(shape) == 1) for name, shape in shapes.items()
+        name: torch.randn(shape) * (1 if "codebook" in name else 0.15) + (len(shape) != 2)
+        for name, shape in found.shapes().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -5,22 +5,29 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from sglang_ddtree import demo
-from sglang_ddtree.server import ServerFailedError
-from sglang_ddtree.settings import RefusedError
+from sglang_ddtree.commands import demo, prepare, table
+from sglang_ddtree.errors import UserError
+
+_COMMANDS = (demo, prepare, table)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="sglang-ddtree", description="Tools for DDTREE on SGLang.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    demo.add_command(commands)
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     # Unwind on these too, so that a server that we started is stopped.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         options.run(options)
-    except (RefusedError, ServerFailedError) as error:
+    except UserError as error:
         sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"Error: {error}.")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -4,8 +4,11 @@ This file holds every private name of that worker that we use. Loading, prefill,
 the drafter's cache stay SGLang's.
 """
 
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sglang.kernels.ops.speculative.dflash import _prepare_dflash_draft_block_unchecked
 from sglang.srt.environ import envs
@@ -22,6 +25,9 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
+from ddtree_kernels.mixture import Drafts
+from sglang_ddtree.settings import MAX_BLOCK
+
 
 class Window(NamedTuple):
     """The cache slots that the scheduler reserved past each prefix, at least max(F, N) of them.
@@ -35,16 +41,9 @@ class Window(NamedTuple):
     slots: torch.Tensor
 
 
-class Drafted(NamedTuple):
-    """hidden [bs * F, H], or None if the graph's tail has used it; the rest is for `feed_drafter`."""
-
-    hidden: torch.Tensor | None
-    positions: torch.Tensor
-    slots: torch.Tensor
-
-
 class DFlashHost(stock.DFlashWorkerV2):
     draft_tail: Any  # a callable that the draft graph runs on the drafter's output
+    fed_blocks: list[int]  # the counts of blocks for which `feed_drafter` gets a graph
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         nodes = get_spec().speculative_num_draft_tokens
@@ -56,6 +55,22 @@ class DFlashHost(stock.DFlashWorkerV2):
         ):
             super().__init__(*args, **kwargs)
         self.speculative_num_draft_tokens = self.nodes = nodes
+        self._block_starts = torch.arange(
+            0, MAX_BLOCK, self.block_size, dtype=torch.int32, device=self.device
+        )
+
+    def _init_aux_graph_runner(self) -> None:
+        """The stock method sizes these graphs by the target's."""
+        runner = self.model_runner
+        stock_sizes = runner.decode_cuda_graph_capture_bs, runner.max_running_requests
+        runner.decode_cuda_graph_capture_bs, runner.max_running_requests = self.fed_blocks, sys.maxsize
+        super()._init_aux_graph_runner()
+        runner.decode_cuda_graph_capture_bs, runner.max_running_requests = stock_sizes
+
+    def capture_target(self, nodes: int) -> Any:
+        """A runner of the target's verify graphs at another width."""
+        runner_class = type(self.model_runner.decode_cuda_graph_runner)
+        return runner_class(self.model_runner, speculative_num_draft_tokens=nodes)
 
     def _maybe_build_draft_sampler(self) -> Any:
         return self.draft_tail
@@ -87,6 +102,28 @@ class DFlashHost(stock.DFlashWorkerV2):
             logits = cap * torch.tanh(logits / cap)
         return logits
 
+    def draft_pairs(self, hidden: torch.Tensor, drafts: Drafts) -> torch.Tensor:
+        """DFlash2's selector as `Drafts.pairs`: it shares out the candidates' mass anew for each parent."""
+        self.selector.top_k = drafts.candidates.shape[2]
+        lattice = self.selector.build_lattice(
+            candidate_ids=drafts.candidates,
+            unary_logits=drafts.logprobs,
+            hidden_states=stock._draft_rows(self.draft_model, hidden.unflatten(0, (-1, self.block_size))),
+            anchor_token_ids=drafts.roots,
+        )
+        return (lattice.log_softmax(-1) + drafts.logprobs.logsumexp(-1)[..., None, None]).contiguous()
+
+    def finished_prompts(
+        self, batch: ScheduleBatch, first_tokens: torch.Tensor
+    ) -> Iterator[tuple[Any, torch.Tensor]]:
+        """Each request whose prefill this batch ends, and its whole text, int64 [n] on the device."""
+        for row, (request, length) in enumerate(zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True)):
+            if length == len(ids := request.full_untruncated_fill_ids):
+                prompt = (
+                    torch.from_numpy(np.array(ids, np.int64)).pin_memory().to(self.device, non_blocking=True)
+                )
+                yield request, torch.cat([prompt, first_tokens[row : row + 1]])
+
     def open_window(self, batch: ScheduleBatch) -> Window:
         table = self.model_runner.req_to_token_pool.req_to_token
         anchors, width = batch.spec_info.bonus_tokens, max(self.block_size, self.nodes)
@@ -103,7 +140,8 @@ class DFlashHost(stock.DFlashWorkerV2):
         )
         return window
 
-    def run_drafter(self, batch: ScheduleBatch, window: Window) -> Drafted:
+    def run_drafter(self, batch: ScheduleBatch, window: Window) -> torch.Tensor | None:
+        """The drafter's output [bs * F, H], or None if it ran as a graph, whose tail has used it."""
         tokens, positions, slots = (x[:, : self.block_size].flatten() for x in window)
         embed = stock._resolve_dflash_embedding_module(self.draft_model, self.model_runner.model)
         embeddings = unwrap_lora_layer(embed)(tokens)
@@ -134,8 +172,7 @@ class DFlashHost(stock.DFlashWorkerV2):
         self._join_aux()  # the last round's `feed_drafter` may run on a side stream
         with torch.inference_mode(), draft_tp_context(self.draft_parallel_layout):
             output = self.draft_model_runner.forward(forward_batch)
-        hidden = None if output.can_run_graph else output.logits_output.hidden_states
-        return Drafted(hidden, positions, forward_batch.out_cache_loc)
+        return None if output.can_run_graph else output.logits_output.hidden_states
 
     def run_target(
         self, batch: ScheduleBatch, window: Window, tokens: torch.Tensor, positions: torch.Tensor
@@ -159,13 +196,20 @@ class DFlashHost(stock.DFlashWorkerV2):
             batch=None, forward_batch=forward_batch, is_verify=True
         )
 
-    def feed_drafter(self, drafted: Drafted, hidden: torch.Tensor, lens: torch.Tensor) -> None:
-        """Write the first `lens` [bs] of the paths' hidden states [bs * F, *] to the drafter's cache."""
+    def feed_drafter(self, window: Window, hidden: torch.Tensor, lens: torch.Tensor) -> None:
+        """Write the first `lens` [bs] of the paths' hidden states [bs * F, *] to the drafter's cache.
+
+        SGLang takes one block for each request, so a longer path goes in as several requests.
+        """
+        longest, block = len(hidden) // len(lens), self.block_size
+        if longest > block:
+            lens = (lens[:, None] - self._block_starts[: longest // block]).clamp_(0, block).flatten()
+        positions, slots = (x[:, :longest].flatten() for x in window[1:])
         self._append_target_hidden_decode(
             target_hidden=hidden,
-            cache_loc=drafted.slots,
-            cache_loc_2d=drafted.slots.view(-1, self.block_size),
-            positions=drafted.positions,
+            cache_loc=slots,
+            cache_loc_2d=slots.view(-1, block),
+            positions=positions,
             commit_lens=lens,
         )
 
@@ -181,7 +225,7 @@ class DFlashHost(stock.DFlashWorkerV2):
                 bonus_tokens=emitted.bonus_tokens, new_seq_lens=emitted.new_seq_lens
             ),
             speculative_num_draft_tokens=self.nodes,
-            speculative_output_stride=self.block_size,
+            speculative_output_stride=emitted.tokens.shape[1],
             can_run_cuda_graph=verified.can_run_cuda_graph,
             side_stream_done=self._aux_done if self._aux_pending else None,
             kv_weight_version_record=verified.kv_weight_version_record,

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 
-from sglang_ddtree.settings import BUDGET_FLAG, RefusedError
+from sglang_ddtree.errors import RefusedError
+from sglang_ddtree.settings import BUDGET
 
 CUDA_BACKENDS = ("flashinfer", "fa3", "triton")
 _KV_CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
@@ -71,9 +72,9 @@ UNSUPPORTED: dict[str, dict[str, object]] = {
 }
 # Arguments of other algorithms that DDTREE fills in itself, with what to do instead.
 _OURS_TO_SET = {
-    "speculative_num_draft_tokens": f"size the tree with {BUDGET_FLAG}",
-    "speculative_num_steps": f"size the tree with {BUDGET_FLAG}",
-    "speculative_eagle_topk": f"size the tree with {BUDGET_FLAG}",
+    "speculative_num_draft_tokens": f"size the tree with {BUDGET.flag}",
+    "speculative_num_steps": f"size the tree with {BUDGET.flag}",
+    "speculative_eagle_topk": f"size the tree with {BUDGET.flag}",
     "speculative_draft_attention_backend": "the drafter will use DDTREE's attention kernel",
 }
 
@@ -156,7 +157,7 @@ def check_capacity(cache_tokens: int, reserved: int) -> None:
     if cache_tokens <= 2 * reserved:
         raise RefusedError(
             f"each request reserves {reserved} tokens for its trees, and the KV cache holds {cache_tokens}",
-            f"Lower {BUDGET_FLAG} below {max(2, cache_tokens // 4 - 1)}, "
+            f"Lower {BUDGET.flag} below {max(2, cache_tokens // 4 - 1)}, "
             "or raise --mem-fraction-static or --max-total-tokens",
         )
 

@@ -1,4 +1,4 @@
-"""A request of our own in an idle scheduler, which no client and no cache ever sees."""
+"""Requests of our own in an idle scheduler, which no client and no cache ever sees."""
 
 import contextlib
 from array import array
@@ -12,15 +12,22 @@ from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 
+def ordinary_tokens(vocab: int) -> range:
+    """The first ids of a large vocabulary are special or single bytes."""
+    return range(min(vocab // 8, 1000), min(vocab, 8000))
+
+
 @contextlib.contextmanager
-def prefilled(scheduler: Any, tokens: list[int]) -> Iterator[tuple[ScheduleBatch, torch.Tensor]]:
-    """Yield a batch of one that is ready for its first round, and its last logits [1, V]."""
-    worker, cache = scheduler.draft_worker, scheduler.tree_cache
-    request = Req("ddtree-rehearsal", "", array("q", tokens), SamplingParams(temperature=0))
-    request.init_next_round_input(cache)
-    request.logprob_start_len, request.extend_end = -1, len(tokens)
+def prefilled(scheduler: Any, prompts: list[list[int]]) -> Iterator[tuple[ScheduleBatch, torch.Tensor]]:
+    """Yield a batch that is ready for its first round, and its last logits [bs, V]."""
+    worker, cache, requests = scheduler.draft_worker, scheduler.tree_cache, []
+    for index, tokens in enumerate(prompts):
+        request = Req(f"ddtree-rehearsal-{index}", "", array("q", tokens), SamplingParams(temperature=0))
+        request.init_next_round_input(cache)
+        request.logprob_start_len, request.extend_end = -1, len(tokens)
+        requests.append(request)
     batch = ScheduleBatch.init_new(
-        [request],
+        list(requests),
         scheduler.req_to_token_pool,
         scheduler.token_to_kv_pool_allocator,
         cache,
@@ -30,10 +37,12 @@ def prefilled(scheduler: Any, tokens: list[int]) -> Iterator[tuple[ScheduleBatch
     batch.prepare_for_extend()
     worker.model_runner.sampling_params_pool.write(batch.reqs)
     scheduler._set_sampling_launch_state(batch)
+    tokens = [token for prompt in prompts for token in prompt]
     batch.input_ids, batch.prefill_input_ids_cpu = torch.tensor(tokens, device=worker.device), None
     result = worker.forward_batch_generation(batch)
     batch.spec_info = result.next_draft_input
     batch.prepare_for_decode()
     yield batch, result.logits_output.next_token_logits.clone()
     torch.get_device_module(worker.device).synchronize()
-    release_kv_cache(request, cache, checkpoint=False)
+    for request in requests:
+        release_kv_cache(request, cache, checkpoint=False)

@@ -65,7 +65,7 @@ class RoundSampling:
             output.sampling_mask_output = masks.build_output(
                 accept_tokens=emitted.tokens, accept_lens=emitted.accept_lens
             )
-        return path, emitted
+        return path._replace(lens=emitted.accept_lens), emitted
 
 
 def choose_path(

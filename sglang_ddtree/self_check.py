@@ -19,8 +19,9 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from ddtree_kernels.ops import ops_for
 from ddtree_kernels.tree import Tree
 from sglang_ddtree.backends.hybrid import gdn_layers
-from sglang_ddtree.rehearsal import prefilled
-from sglang_ddtree.settings import SELF_CHECK_FLAG, RefusedError
+from sglang_ddtree.errors import RefusedError
+from sglang_ddtree.rehearsal import ordinary_tokens, prefilled
+from sglang_ddtree.settings import SELF_CHECK
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +38,13 @@ def _distances(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 class _Trial:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, nodes: int) -> None:
         self.scheduler, self.worker = scheduler, scheduler.draft_worker
-        self.nodes, self.block = self.worker.nodes, self.worker.block_size
+        self.worker.use_width(nodes)
+        self.nodes, self.block = nodes, self.worker.scorer.longest_path(nodes)
         self.depth = min(_DEPTH, self.block - 1, max(1, (self.nodes - 1) // 2))
-        # The first ids of a large vocabulary are special or single bytes.
         vocab = self.worker.model_runner.model_config.vocab_size
-        self.words, self.random = range(min(vocab // 8, 1000), min(vocab, 8000)), random.Random(0)
+        self.words, self.random = ordinary_tokens(vocab), random.Random(0)
         self.prompt = self.draw(_PROMPT_LEN)
         self.path, self.sequel = self.draw(self.depth + 1), self.draw(self.depth + 1)
         self.branch = [0, *range(self.nodes - self.depth, self.nodes)]
@@ -55,7 +56,7 @@ class _Trial:
         """The logits after each of `tokens`, each from a prefill of its own."""
         rows = []
         for end in range(1, len(tokens) + 1):
-            with prefilled(self.scheduler, before + tokens[:end]) as (_, logits):
+            with prefilled(self.scheduler, [before + tokens[:end]]) as (_, logits):
                 rows.append(logits)
         return torch.cat(rows)
 
@@ -67,7 +68,7 @@ class _Trial:
         )
         parents[0, list(nodes)] = torch.tensor([-1, *nodes[:-1]])
         all_tokens[0, list(nodes)] = torch.tensor(tokens)
-        self.tree = self.worker.trees.first(1)
+        self.tree = self.worker.trees[self.nodes].first(1)
         for buffer, field in zip(
             self.tree,
             Tree.from_parents(parents, self.block)._replace(tokens=all_tokens),
@@ -96,7 +97,7 @@ class _Trial:
         picks = torch.full((1, self.nodes), -1)
         picks[0, self.branch[:-1]] = torch.tensor(self.branch[1:])
         path = ops_for(slots.device).follow(numbered, picks.to(slots.device))
-        self.worker.commit(self.verified, self.window, path, path.lens)
+        self.worker.commit(self.verified, self.window, path)
         batch.seq_lens = batch.seq_lens + len(self.branch)
         batch.seq_lens_cpu = batch.seq_lens_cpu + len(self.branch)
         front = slots[: len(self.branch)]
@@ -107,7 +108,7 @@ class _Trial:
         expected = self.plain(self.prompt, self.path)
         expected_sequel = self.plain(self.prompt + self.path, self.sequel)
         chain, runner = range(self.depth + 1), self.worker.model_runner
-        with prefilled(self.scheduler, self.prompt) as (batch, _):
+        with prefilled(self.scheduler, [self.prompt]) as (batch, _):
             errors = _distances(self.verify(batch, self.path, chain), expected)
             self.rounding, self.worst = float(errors.max()), 0.0
             if errors.median() > _MOST_ROUNDING:
@@ -134,15 +135,22 @@ class _Trial:
 @torch.no_grad()
 def check(scheduler: Any) -> None:
     """Raise `RefusedError` unless trees give this model's own logits. The pools must be idle."""
-    started, trial = time.perf_counter(), _Trial(scheduler)
+    worker = scheduler.draft_worker
+    for nodes in sorted({worker.widths.base, max(worker.padded_sizes(1))}):
+        _check_width(scheduler, nodes)
+
+
+def _check_width(scheduler: Any, nodes: int) -> None:
+    started, trial = time.perf_counter(), _Trial(scheduler, nodes)
     if faults := list(trial.faults()):
         raise RefusedError(
             "in its self-check a tree gave other results than plain decoding. "
             f"The likely fault is in {faults[0]}",
             "Try another --attention-backend or --disable-cuda-graph, and report this with your GPU's "
-            f"name. To serve regardless, at the risk of wrong text, pass {SELF_CHECK_FLAG} off",
+            f"name. To serve regardless, at the risk of wrong text, pass {SELF_CHECK.flag} off",
         )
     logger.info(
-        "DDTREE passed its self-check in %.1f s: a tree's logits are off by %.2g, a chain's by at most %.2g.",
-        time.perf_counter() - started, trial.worst, trial.rounding,
+        "DDTREE passed its self-check at budget %d in %.1f s: "
+        "a tree's logits are off by %.2g, a chain's by at most %.2g.",
+        nodes - 1, time.perf_counter() - started, trial.worst, trial.rounding,
     )  # fmt: skip

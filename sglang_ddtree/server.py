@@ -13,11 +13,13 @@ from pathlib import Path
 
 import requests
 
+from sglang_ddtree.errors import UserError
+
 _READY = "The server is fired up"
 
 
-class ServerFailedError(RuntimeError):
-    """The message ends with the last lines of the server's log."""
+class ServerFailedError(UserError):
+    """A server did not start, or did not answer."""
 
 
 @contextlib.contextmanager
@@ -55,7 +57,7 @@ def serve(
             if process.poll() is not None or time.monotonic() > deadline:
                 what = "stopped" if process.returncode is not None else f"is not ready after {timeout_s} s"
                 tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
-                raise ServerFailedError(f"The server {what}. The end of its log, {log}:\n{tail}")
+                raise ServerFailedError(f"the server {what}. The end of its log:\n{tail}\n", f"See {log}")
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}"
     finally:

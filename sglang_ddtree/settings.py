@@ -5,46 +5,71 @@ variable, which the scheduler processes inherit and `sglang.Engine` users set th
 """
 
 import os
+from typing import NamedTuple
+
+from sglang_ddtree.errors import RefusedError
 
 ALGORITHM = "DDTREE"
-BUDGET_FLAG = "--speculative-ddtree-budget"
-BUDGET_VARIABLE = "SGLANG_DDTREE_BUDGET"
-SELF_CHECK_FLAG = "--speculative-ddtree-self-check"
-SELF_CHECK_VARIABLE = "SGLANG_DDTREE_SELF_CHECK"
 MAX_BUDGET = 511
-# A CPU pays for every row; a GPU that serves a few requests is bound by reading the weights.
-_AUTO_BUDGETS = {"cpu": 15, "cuda": 31}
 MAX_BLOCK = 64
 
 
-class RefusedError(ValueError):
-    """DDTREE cannot serve this configuration exactly."""
+class Setting(NamedTuple):
+    """The first of `values` is the default. One in capitals stands for a value of the user's."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
+    name: str
+    values: tuple[str, ...]
+    meaning: str
 
-    def __str__(self) -> str:
-        return "{} cannot start: {}. {}.".format(ALGORITHM, *self.args)
+    @property
+    def flag(self) -> str:
+        return f"--speculative-ddtree-{self.name}"
+
+    @property
+    def variable(self) -> str:
+        return "SGLANG_DDTREE_" + self.name.upper().replace("-", "_")
+
+    @property
+    def text(self) -> str:
+        return os.environ.get(self.variable, "").strip() or self.values[0]
+
+    def refusal(self, allowed: str) -> RefusedError:
+        return RefusedError(
+            f"the {self.name} is {self.text!r}", f"Set {self.flag} or {self.variable} to {allowed}"
+        )
+
+    def choice(self) -> str:
+        if self.text.lower() not in self.values:
+            raise self.refusal(" or ".join(self.values))
+        return self.text.lower()
 
 
-def read_budget(device: str) -> int:
-    """The number of drafted nodes in a tree; the root is not counted."""
-    text = os.environ.get(BUDGET_VARIABLE, "").strip().lower()
-    if text in ("", "auto"):
-        return _AUTO_BUDGETS[device]
+BUDGET = Setting("budget", ("auto", "N"), f"drafted nodes in each tree, 1 to {MAX_BUDGET}")
+SCORER = Setting("scorer", ("mixed", "marginal"), "what ranks a tree's nodes; marginal is the paper's")
+TABLE = Setting("table", ("none", "FILE"), "an n-gram table from `sglang-ddtree table`")
+SELF_CHECK = Setting("self-check", ("on", "off"), "compare a tree with plain decoding at start")
+SETTINGS = BUDGET, SCORER, TABLE, SELF_CHECK
+
+
+def read_budget() -> int | None:
+    """The number of drafted nodes in a tree, without the root; None if it follows the load."""
+    if (text := BUDGET.text.lower()) == "auto":
+        return None
     if text.isdecimal() and 1 <= int(text) <= MAX_BUDGET:
         return int(text)
-    raise RefusedError(
-        f"the budget is {text!r}",
-        f"Set {BUDGET_FLAG} or {BUDGET_VARIABLE} to auto, or to a number from 1 to {MAX_BUDGET}",
-    )
+    raise BUDGET.refusal(f"auto, or to a number from 1 to {MAX_BUDGET}")
 
 
-def read_self_check() -> bool:
-    text = os.environ.get(SELF_CHECK_VARIABLE, "").strip().lower()
-    if text not in ("", "on", "off"):
-        raise RefusedError(
-            f"the self-check is set to {text!r}",
-            f"Set {SELF_CHECK_FLAG} or {SELF_CHECK_VARIABLE} to on or off",
-        )
-    return text != "off"
+def read_table() -> str | None:
+    if TABLE.text == "none":
+        return None
+    if SCORER.choice() == "marginal":
+        raise RefusedError("the marginal scorer reads no table", f"Remove {TABLE.flag} or {SCORER.flag}")
+    return TABLE.text
+
+
+def check_all() -> None:
+    read_budget()
+    read_table()
+    SCORER.choice()
+    SELF_CHECK.choice()

@@ -1,6 +1,5 @@
-"""The round: draft, build, verify, accept, commit."""
+"""The round: draft, build, verify, accept, commit, learn."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,46 +10,29 @@ from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
 from ddtree_kernels.accept import Accepted
 from ddtree_kernels.tree import Tree
-from sglang_ddtree.backends.assembly import batch_capacity, serve_drafts, serve_trees
-from sglang_ddtree.host import DFlashHost, Window
-from sglang_ddtree.proposer import Proposer
-from sglang_ddtree.refusals import check_loaded
-from sglang_ddtree.sampling import RoundSampling, compile_acceptance
-
-logger = logging.getLogger(__name__)
+from sglang_ddtree.equipment import EquippedHost
+from sglang_ddtree.host import Window
+from sglang_ddtree.sampling import RoundSampling
 
 
-class DDTreeWorker(DFlashHost):
-    def init_attention_backends(self) -> None:
-        super().init_attention_backends()
-        target, drafter = self.model_runner, self.draft_model_runner
-        check_loaded(target)
-        check_loaded(drafter)
-        self.trees = Tree.empty(batch_capacity(target), self.nodes, self.block_size, self.device)
-        serve_trees(target, self.nodes, lambda batch: self.trees.first(batch.batch_size))
-        serve_drafts(drafter, self.block_size)
-        vocab = target.model_config.vocab_size
-        self.draft_tail = Proposer(self.trees, self.draft_head, vocab, self.draft_logits)
-        # Tensor-parallel ranks share this seed and the logits, so they agree without a broadcast.
-        # The server's own seed would repeat the noise with which prefill samples.
-        self.generator = torch.Generator(self.device).manual_seed(self.target_worker.random_seed + 1)
-        logger.info("DDTREE verifies %d nodes from a draft block of %d.", self.nodes - 1, self.block_size)
-
-    def prewarm_sampling(self) -> Any:
-        compile_acceptance(self.trees.first(1), self.model_runner.model_config.vocab_size)
-        return self.model_runner.prewarm_sampling()
-
+class DDTreeWorker(EquippedHost):
     def forward_batch_generation(
         self, batch: ScheduleBatch, on_publish: Callable | None = None, **kwargs: Any
     ) -> GenerationBatchResult:
-        if not batch.forward_mode.is_decode():
-            return super().forward_batch_generation(batch, on_publish, **kwargs)
+        if batch.forward_mode.is_decode():
+            self.use_width(self.sizer.choose(batch.batch_size()))
+            return self.run_round(batch, on_publish)
+        result = super().forward_batch_generation(batch, on_publish, **kwargs)
+        for request, text in self.finished_prompts(batch, result.next_token_ids):
+            self.scorer.admit(request.kv.req_pool_idx, text, request.sampling_params.top_k > 1)
+        return result
 
-        window = self.open_window(batch)
-        drafted = self.run_drafter(batch, window)
-        if drafted.hidden is not None:
-            self.draft_tail(drafted.hidden, window.tokens[:, : self.block_size].flatten())
-        tree = self.trees.first(len(batch.seq_lens))
+    def run_round(self, batch: ScheduleBatch, on_publish: Callable | None = None) -> GenerationBatchResult:
+        window, requests = self.open_window(batch), batch.req_pool_indices
+        if (drafted := self.run_drafter(batch, window)) is not None:
+            self.draft_tail(drafted, window.tokens[:, : self.block_size].flatten(), requests)
+        tree = self.trees[self.nodes].first(len(requests))
+        self.draft_tail.write(tree)
 
         positions = self.positions(batch, tree)
         sampling = RoundSampling(self.model_runner.sampling_pipeline, batch, tree, positions)
@@ -58,18 +40,26 @@ class DDTreeWorker(DFlashHost):
         output = verified.logits_output
         path, emitted = sampling.accept(output, self.target_worker.sampling_barrier, self.generator)
 
-        self.commit(batch, window, path, emitted.accept_lens)
+        self.commit(batch, window, path)
         if on_publish is not None:
             on_publish(emitted.new_seq_lens)
-        hidden = output.hidden_states.index_select(0, path.rows.flatten())
-        self.feed_drafter(drafted, hidden, emitted.accept_lens)
+        self.feed_drafter(window, output.hidden_states.index_select(0, path.rows.flatten()), path.lens)
+        self.scorer.learn(requests, path, emitted.new_seq_lens)
+        self.ledger.add(tree, path, self.draft_tail.first_choices[: len(requests)])
         return self.close_round(verified, emitted)
 
     def positions(self, batch: ScheduleBatch, tree: Tree) -> torch.Tensor:
         return batch.seq_lens[:, None] + tree.depths
 
-    def commit(self, batch: ScheduleBatch, window: Window, path: Accepted, lens: torch.Tensor) -> None:
+    def commit(self, batch: ScheduleBatch, window: Window, path: Accepted) -> None:
         """Move the path's KV to the window's front, and advance recurrent state along it."""
-        front = window.slots[:, : self.block_size].flatten()
+        front = window.slots[:, : path.nodes.shape[1]].flatten()
         self.model_runner.token_to_kv_pool.move_kv_cache(front, window.slots.gather(1, path.nodes).flatten())
-        commit_mamba_states_after_verify(self.target_worker, batch, lens, path.rows, self.nodes)
+        commit_mamba_states_after_verify(self.target_worker, batch, path.lens, path.rows, self.nodes)
+
+    def on_verify_complete_cpu(self, *_: Any, **__: Any) -> None:
+        """The scheduler calls this when a round's result has reached the host."""
+        counts = self.ledger.settle()
+        self.sizer.observe(counts.by_width, counts.by_node)
+        if self.metrics is not None:
+            self.metrics.observe(counts)

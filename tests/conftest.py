@@ -1,9 +1,11 @@
 import functools
+import json
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from safetensors.torch import load_file, save_file
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined. Servers that tests start do not inherit it.
@@ -42,10 +44,36 @@ def tiny(scratch):
     return functools.cache(lambda kind: (scratch / kind, save_target(kind, scratch / kind)))
 
 
-@pytest.fixture(scope="session")
-def drafter(scratch):
+def _saved_drafter(folder, **options):
     from bench.tiny_models import save_drafter
 
     # SGLang's compiled norm and RoPE kernels want a usual head size.
-    save_drafter(scratch / "drafter", head_dim=64 if torch.cuda.is_available() else 16)
-    return scratch / "drafter"
+    save_drafter(folder, head_dim=64 if torch.cuda.is_available() else 16, **options)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drafter(scratch):
+    return _saved_drafter(scratch / "drafter")
+
+
+@pytest.fixture(scope="session")
+def selector_drafter(scratch):
+    """A DFlash2 drafter."""
+    return _saved_drafter(scratch / "selector", selector=True)
+
+
+@pytest.fixture(scope="session")
+def speculators(scratch, drafter):
+    """`drafter` in the layout of speculators, with a head over the odd tokens."""
+    (folder := scratch / "speculators").mkdir()
+    config = dict(
+        architectures=["DFlashDraftModel"], speculators_model_type="dflash",
+        aux_hidden_state_layer_ids=[1, 3], block_size=6, mask_token_id=1, draft_vocab_size=8,
+        transformer_layer_config=json.loads((drafter / "config.json").read_text()) | dict(dflash_config=None),
+    )  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    maps = {"d2t": torch.arange(1, 9), "t2d": torch.arange(16) % 2 == 1}
+    heads = {"lm_head.weight": torch.randn(8, 64), "embed_tokens.weight": torch.randn(16, 64)}
+    save_file(load_file(drafter / "model.safetensors") | maps | heads, folder / "model.safetensors")
+    return folder

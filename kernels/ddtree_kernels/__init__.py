@@ -5,7 +5,7 @@ A twin takes the same arguments as its kernel. It is the test oracle and the CPU
 Shapes throughout the project use one alphabet:
 
     bs      requests in the batch
-    F       draft block, anchor included; also the longest path from the root
+    F       draft block, anchor included; in a tree, its longest path, which is a multiple of that
     N       nodes of a tree, root included (budget + 1)
     K       candidate tokens per drafted position
     V       vocabulary
@@ -13,7 +13,8 @@ Shapes throughout the project use one alphabet:
     T       tiles that a row of logits is cut into
     H       hidden size
     Hq, Hk  query and key/value heads of attention; D is their size
-    S       slots of a cache
+    S       slots of a cache or a pool
+    B       buckets of a hash table
     P       parts that a prefix is split into
     L       Gated DeltaNet (GDN) layers
     Gk, Gv  key and value heads of a GDN layer; Dk and Dv are their sizes

@@ -19,6 +19,7 @@ class Accepted(NamedTuple):
     bonus   int64 [bs], the last of those tokens: the next root
     nodes   int64 [bs, F]; past the path each column holds its own index, so a move leaves it be
     rows    int32 [bs, F], the nodes' rows among all bs * N; past the path, the root's
+    guesses int64 [bs, N], the target's likeliest token at every node
     """
 
     lens: torch.Tensor
@@ -26,6 +27,7 @@ class Accepted(NamedTuple):
     bonus: torch.Tensor
     nodes: torch.Tensor
     rows: torch.Tensor
+    guesses: torch.Tensor
 
 
 @triton.jit
@@ -70,9 +72,10 @@ def follow(tree: Tree, picks: torch.Tensor) -> Accepted:
         bonus=picks.new_empty(bs),
         nodes=picks.new_empty((bs, block)),
         rows=picks.new_empty((bs, block), dtype=torch.int32),
+        guesses=picks,
     )
     _follow_kernel[(bs,)](
-        picks, tree.tokens, tree.parents, *out,
+        picks, tree.tokens, tree.parents, *out[:-1],
         nodes, block, triton.next_power_of_2(nodes), triton.next_power_of_2(block),
         num_warps=1,
     )  # fmt: skip
@@ -81,10 +84,11 @@ def follow(tree: Tree, picks: torch.Tensor) -> Accepted:
 
 def accept(tree: Tree, logits: torch.Tensor, law: Law | None) -> Accepted:
     """The path that the target takes, given its logits [bs * N, V]; greedy without a law."""
-    return follow(tree, pick_tokens(logits, tree.depths, law))
+    picks, guesses = pick_tokens(logits, tree.depths, law)
+    return follow(tree, picks)._replace(guesses=guesses)
 
 
-def _walk(tree: Tree, pick: Callable[[int, int, int], int]) -> Accepted:
+def _walk(tree: Tree, guesses: torch.Tensor, pick: Callable[[int, int, int], int]) -> Accepted:
     """Ask `pick(request, node, depth)` only at the nodes that are reached."""
     _, nodes, block = tree.lineage.shape
     walks = []
@@ -99,16 +103,18 @@ def _walk(tree: Tree, pick: Callable[[int, int, int], int]) -> Accepted:
         padded_path = [*path, *range(len(path), block)]
         walks.append((len(path), emitted + padding, emitted[-1], padded_path, rows))
     lens, tokens, bonus, paths, all_rows = map(tree.tokens.new_tensor, zip(*walks, strict=True))
-    return Accepted(lens.int(), tokens, bonus, paths, all_rows.int())
+    return Accepted(lens.int(), tokens, bonus, paths, all_rows.int(), guesses)
 
 
 def follow_torch(tree: Tree, picks: torch.Tensor) -> Accepted:
-    return _walk(tree, lambda request, node, depth: int(picks[request, node]))
+    return _walk(tree, picks, lambda request, node, depth: int(picks[request, node]))
 
 
 def accept_torch(tree: Tree, logits: torch.Tensor, law: Law | None) -> Accepted:
     logits = logits.unflatten(0, tree.tokens.shape)
     return _walk(
         tree,
+        # NumPy's argmax is many times faster than PyTorch's on a CPU.
+        tree.tokens.new_tensor(logits.float().cpu().numpy().argmax(-1)),
         lambda request, node, depth: pick_token_torch(logits[request, node], law, request, depth),
     )

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ddtree_kernels.tree import Tree, link, link_torch
+from ddtree_kernels.tree import Growth
 
 # An impossible token scores this, which keeps its offer above that of a node with none left.
 _LOWEST_LOGPROB = tl.constexpr(-1e4)
@@ -52,26 +52,24 @@ def _grow_kernel(
     tl.store(depths_ptr + request * N + nodes, (held + K) // K, nodes < N)
 
 
-def build_tree(roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Tree) -> None:
+def build_tree(roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Growth) -> None:
     """Fill `out` with the N - 1 best paths, which the candidates must be enough to form.
 
     roots int64 [bs]; candidates int64 [bs, F - 1, K], best first; logprobs fp32 [bs, F - 1, K].
     """
-    bs, nodes, block = out.lineage.shape
-    assert candidates.is_contiguous() and logprobs.is_contiguous()
-    assert candidates.shape[:2] == (bs, block - 1)
+    (bs, nodes), block = out.tokens.shape, candidates.shape[1] + 1
+    assert all(field.is_contiguous() for field in (candidates, logprobs, *out))
     _grow_kernel[(bs,)](
         roots, roots.stride(0), candidates, logprobs, out.tokens, out.parents, out.depths,
         nodes, block, candidates.shape[2], triton.next_power_of_2(nodes),
         num_warps=1,
     )  # fmt: skip
-    link(out)
 
 
 def build_tree_torch(
-    roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Tree
+    roots: torch.Tensor, candidates: torch.Tensor, logprobs: torch.Tensor, out: Growth
 ) -> None:
-    _, nodes, block = out.lineage.shape
+    nodes, block = out.tokens.shape[1], candidates.shape[1] + 1
     lowest = _LOWEST_LOGPROB.value
     # NumPy scalars add in fp32 as the kernel does, so near-ties fall the same way.
     all_costs = (-logprobs.nan_to_num(lowest).clamp(min=lowest)).cpu().numpy()
@@ -92,4 +90,3 @@ def build_tree_torch(
         out.tokens[request] = torch.tensor(tokens)
         out.parents[request] = torch.tensor(parents)
         out.depths[request] = torch.tensor(depths)
-    link_torch(out)

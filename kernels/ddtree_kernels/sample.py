@@ -115,7 +115,7 @@ def _draw(
 
 @triton.jit
 def _pick_kernel(
-    logits_ptr, row_stride, peaks_ptr, masses_ptr, depths_ptr, picks_ptr,
+    logits_ptr, row_stride, peaks_ptr, masses_ptr, depths_ptr, picks_ptr, guesses_ptr,
     temperatures_ptr, top_ks_ptr, top_ps_ptr, min_ps_ptr, noise_ptr,
     N: tl.constexpr, F: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
     TILE: tl.constexpr, BLOCK_T: tl.constexpr, DRAWS: tl.constexpr,
@@ -127,6 +127,7 @@ def _pick_kernel(
     start = tl.argmax(peaks, 0) * TILE
     tokens = start + tl.arange(0, TILE)
     pick = start + tl.argmax(load_logits(logits_ptr, tokens, tokens < V), 0)
+    tl.store(guesses_ptr + row, pick)
     if noise_ptr is not None:
         request = row // N
         top_k = tl.load(top_ks_ptr + request)
@@ -141,21 +142,23 @@ def _pick_kernel(
     tl.store(picks_ptr + row, pick)
 
 
-def pick_tokens(logits: torch.Tensor, depths: torch.Tensor, law: Law | None) -> torch.Tensor:
-    """A token for each node, int64 [bs, N], from logits [bs * N, V]; all greedy without a law."""
+def pick_tokens(
+    logits: torch.Tensor, depths: torch.Tensor, law: Law | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each node's token and its likeliest one, int64 [bs, N], from logits [bs * N, V]."""
     rows, vocab = logits.shape
     assert depths.is_contiguous() and all(field.is_contiguous() for field in law or ())
     tile = _tile_size(vocab)
     peaks, masses = summarize(logits, tile, law.temperatures if law else None)
     tiles = peaks.shape[1]
-    picks = torch.empty_like(depths)
+    picks, guesses = torch.empty_like(depths), torch.empty_like(depths)
     _pick_kernel[(rows,)](
-        logits, logits.stride(0), peaks, masses, depths, picks, *(law or [None] * 5),
+        logits, logits.stride(0), peaks, masses, depths, picks, guesses, *(law or [None] * 5),
         depths.shape[1], law.noise.shape[1] if law else 0, vocab, tiles,
         tile, max(2, triton.next_power_of_2(tiles)), DRAWS,
         num_warps=8, maxnreg=128,
     )  # fmt: skip
-    return picks
+    return picks, guesses
 
 
 def pick_token_torch(logits: torch.Tensor, law: Law | None, request: int, depth: int) -> int:

@@ -11,7 +11,9 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from ddtree_patches import hooks
-from sglang_ddtree.settings import ALGORITHM, RefusedError
+from sglang_ddtree.errors import RefusedError
+from sglang_ddtree.settings import ALGORITHM, read_budget
+from sglang_ddtree.widths import Widths
 
 
 class DDTree(CustomSpecAlgo):
@@ -25,22 +27,22 @@ class DDTree(CustomSpecAlgo):
     def get_num_tokens_per_req_for_target_verify(self, num_draft_tokens: int, is_draft_worker: bool) -> int:
         from sglang.srt.runtime_context import get_spec
 
-        spec = get_spec()
-        return spec.speculative_dflash_block_size if is_draft_worker else spec.speculative_num_draft_tokens
+        return get_spec().speculative_dflash_block_size if is_draft_worker else num_draft_tokens
 
     def resolve_max_speculative_num_draft_tokens(self, server_args: Any) -> int:
         """The slots that a round writes: the drafter's block can be wider than the tree."""
-        from sglang.srt.arg_groups.model_override_base import resolving_view
+        from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
-        resolved = resolving_view(server_args)
-        return max(resolved.speculative_num_draft_tokens, resolved.speculative_dflash_block_size)
+        resolved, vocab = resolving_view(server_args), model_config_of(server_args).vocab_size
+        block = resolved.speculative_dflash_block_size
+        return max(block, *Widths.plan(read_budget(), resolved.device, block, vocab).every)
 
 
 def _worker_class(_: Any) -> type:
-    from ddtree_patches import gdn_memory, seeds, startup
+    from ddtree_patches import gdn_memory, graphs, seeds, startup
     from sglang_ddtree.worker import DDTreeWorker
 
-    hooks.apply({**gdn_memory.HOOKS, **seeds.HOOKS, **startup.HOOKS})
+    hooks.apply({**gdn_memory.HOOKS, **graphs.HOOKS, **seeds.HOOKS, **startup.HOOKS})
     return DDTreeWorker
 
 

@@ -8,21 +8,6 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_ddtree import settings
 
-_FLAGS = (
-    (
-        settings.BUDGET_FLAG,
-        settings.BUDGET_VARIABLE,
-        "auto|N",
-        f"drafted nodes in each tree, 1 to {settings.MAX_BUDGET}",
-    ),
-    (
-        settings.SELF_CHECK_FLAG,
-        settings.SELF_CHECK_VARIABLE,
-        "on|off",
-        "compare a tree with plain decoding at start",
-    ),
-)
-
 
 class _SetVariable(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
@@ -30,9 +15,12 @@ class _SetVariable(argparse.Action):
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
-    for flag, variable, values, meaning in _FLAGS:
-        text = f"DDTREE: {meaning}. Default: {variable}, or {values.split('|')[0]}."
-        parser.add_argument(flag, action=_SetVariable, const=variable, metavar=values, help=text)
+    for setting in settings.SETTINGS:
+        text = f"DDTREE: {setting.meaning}. Default: {setting.variable}, or {setting.values[0]}."
+        values = "|".join(setting.values)
+        parser.add_argument(
+            setting.flag, action=_SetVariable, const=setting.variable, metavar=values, help=text
+        )
 
 
 def install() -> None:

@@ -3,18 +3,22 @@
 Retired by: a way for an algorithm to declare its own verify scratch, as a model can.
 """
 
+import math
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_schedule
 
 from ddtree_patches.hooks import Hooks
 from sglang_ddtree.backends.hybrid import gdn_layers, saved_for
+from sglang_ddtree.equipment import widths_of
 
 
 def _charge_saved_inputs(_: None, runner: Any, *args: Any, **kwargs: Any) -> None:
     if gdn_layers(runner) and not runner.is_draft_worker:
-        saved = saved_for(runner, get_spec().speculative_num_draft_tokens, "meta")
+        # Spread over the requests that were asked for; the planner may still settle on fewer.
+        requests = get_schedule().max_running_requests
+        saved = saved_for(runner, math.ceil(widths_of(runner).rows(requests) / requests), "meta")
         planner = runner.kv_cache_configurator
         planner.allocate_intermediate_ssm = False
         planner.extra_mamba_cache_bytes_per_request_row += sum(part.nbytes for part in saved)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from packaging.version import Version
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from sglang_ddtree.settings import RefusedError
+from sglang_ddtree.errors import RefusedError
 
 SUPPORTED_SGLANG = "1.0.1"
 REINSTALL = f"Install sglang=={SUPPORTED_SGLANG}, or choose another --speculative-algorithm"

@@ -29,14 +29,14 @@ def batch_capacity(runner: ModelRunner) -> int:
     return get_cuda_graph_max_batch_size(runner.req_to_token_pool.size)
 
 
-def serve_trees(runner: ModelRunner, nodes: int, trees: TreeSource) -> None:
-    """Make the target's verify passes follow `trees`."""
+def serve_trees(runner: ModelRunner, rows: int, trees: TreeSource) -> None:
+    """Make the target's verify passes, of at most `rows` rows, follow `trees`."""
     stock = runner.attn_backend
     hybrid = isinstance(stock, HybridLinearAttnBackend)
     prefill = stock.full_attn_backend if hybrid else stock
     backend = VerifyApart(runner, prefill, _tree_attention(runner, prefill, trees))
     if hybrid:
-        backend = TreeHybridBackend(stock, backend, runner, batch_capacity(runner) * nodes, trees)
+        backend = TreeHybridBackend(stock, backend, runner, rows, trees)
     _replace_backend(runner, backend)
 
 

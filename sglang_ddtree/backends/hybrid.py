@@ -37,6 +37,8 @@ def saved_for(runner: ModelRunner, rows: int, device: str) -> Saved:
 class TreeHybridBackend(HybridLinearAttnBackend):
     """SGLang's linear backend still runs prefill and resolves state slots; verify and commit are ours."""
 
+    has_graph_state = False
+
     def __init__(
         self,
         stock: HybridLinearAttnBackend,
@@ -50,6 +52,12 @@ class TreeHybridBackend(HybridLinearAttnBackend):
         self.layers = gdn_layers(runner)
         self.saved = saved_for(runner, rows, runner.device)
         assert all(layer.bias is None and layer.activation in ("silu", "swish") for layer in self.layers)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Only for the first width, which has the most requests: its graphs have captured these buffers."""
+        if not self.has_graph_state:
+            super().init_cuda_graph_state(max_bs, max_num_tokens)
+            self.has_graph_state = True
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)

@@ -80,19 +80,19 @@ class FlashInferTreeAttention(TreeAttention):
         )
         self.workspace = workspace
         self.eager = FlashInferPrefix(workspace, self.slots, self.starts, graphed=False)
-        self.graphed: dict[int, FlashInferPrefix] = {}
+        self.graphed: dict[tuple[int, int], FlashInferPrefix] = {}
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         self._plan(self.eager, forward_batch)
         self.init_forward_metadata_in_graph(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
-        bs = forward_batch.batch_size
-        if bs not in self.graphed:
-            self.graphed[bs] = FlashInferPrefix(
+        bs, _ = shape = forward_batch.batch_size, forward_batch.spec_info.draft_token_num
+        if shape not in self.graphed:
+            self.graphed[shape] = FlashInferPrefix(
                 self.workspace, self.slots, self.starts[: bs + 1], graphed=True
             )
-        self._plan(self.graphed[bs], forward_batch)
+        self._plan(self.graphed[shape], forward_batch)
 
     def _plan(self, library: FlashInferPrefix, forward_batch: ForwardBatch) -> None:
         self.library = library

@@ -26,7 +26,7 @@ def test_every_kernel_benchmark_runs_on_the_pretend_gpu():
         text=True,
         check=True,
     )
-    assert result.stdout.split()[-5:] == ["build", "accept", "overhead", "gdn", "attention"]
+    assert result.stdout.split()[-6:] == ["build", "accept", "overhead", "scoring", "gdn", "attention"]
 
 
 def test_stages_report_failures_and_overruns(tmp_path):

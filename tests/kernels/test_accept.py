@@ -77,15 +77,15 @@ def test_kernel_draws_the_twins_tokens_from_flat_logits(device, vocab):
     law = make_law(requests, 1, device)
     depths = torch.zeros(len(requests), 1, dtype=torch.int64, device=device)
     expected = [pick_token_torch(row, law, request, 0) for request, row in enumerate(logits)]
-    assert pick_tokens(logits, depths, law)[:, 0].tolist() == expected
+    assert pick_tokens(logits, depths, law)[0][:, 0].tolist() == expected
 
 
 def test_greedy_takes_the_first_of_equal_logits(device):
     logits = torch.zeros(1, 5000, device=device)
     logits[0, [4100, 77, 78]] = 1
     depths = torch.zeros(1, 1, dtype=torch.int64, device=device)
-    assert pick_tokens(logits, depths, None) == 77
-    assert pick_tokens(logits, depths, make_law([dict(top_k=1)], 1, device)) == 77
+    assert pick_tokens(logits, depths, None)[0] == 77
+    assert pick_tokens(logits, depths, make_law([dict(top_k=1)], 1, device))[0] == 77
 
 
 def test_forbidden_tokens_are_never_drawn_even_at_the_ends_of_the_noise(device):
@@ -94,7 +94,7 @@ def test_forbidden_tokens_are_never_drawn_even_at_the_ends_of_the_noise(device):
     law = make_law([{}, {}], 1, device)
     law.noise[0], law.noise[1] = 0, 1 - 2**-24
     depths = torch.zeros(2, 1, dtype=torch.int64, device=device)
-    assert pick_tokens(logits, depths, law)[:, 0].tolist() == [100, 400]
+    assert pick_tokens(logits, depths, law)[0][:, 0].tolist() == [100, 400]
 
 
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
@@ -110,5 +110,5 @@ def test_the_twin_draws_from_the_exact_law(setting):
 def test_the_kernel_draws_from_the_exact_law(setting):
     logits, draws = torch.randn(248320) * 4, 20000
     depths = torch.zeros(draws, 1, dtype=torch.int64, device="cuda")
-    picks = pick_tokens(logits.cuda().expand(draws, -1), depths, make_law([setting] * draws, 1, "cuda"))
+    picks, _ = pick_tokens(logits.cuda().expand(draws, -1), depths, make_law([setting] * draws, 1, "cuda"))
     assert_fits(picks[:, 0].bincount(minlength=248320).cpu(), exact_law(logits, **setting))

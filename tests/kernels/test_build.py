@@ -8,18 +8,15 @@ from hypothesis import strategies as st
 
 from ddtree_kernels.candidates import top_candidates, top_candidates_torch
 from ddtree_kernels.ops import KERNELS, TWINS
-from ddtree_kernels.tree import Tree
-from tests.support.trees import assert_same, path_to
+from tests.support.trees import assert_same, build, path_to
 
 
 def grow(ops, logits, budget):
     """logits [bs, F - 1, V]."""
     bs, levels, vocab = logits.shape
     found = ops.top_candidates(logits.flatten(0, 1), min(budget, vocab))
-    tree = Tree.empty(bs, budget + 1, levels + 1, logits.device)
     roots = torch.arange(bs, device=logits.device)
-    ops.build_tree(roots, *(x.view(bs, levels, -1) for x in found[:2]), tree)
-    return tree
+    return build(ops, roots, *(x.view(bs, levels, -1) for x in found[:2]), budget + 1)
 
 
 @pytest.mark.parametrize("ops", [KERNELS, TWINS], ids=["kernel", "twin"])
@@ -58,10 +55,7 @@ def test_kernel_builds_the_twins_tree(device, budget, block, tied):
     logprobs = found.logprobs.round() if tied else found.logprobs
     inputs = [x.view(2, block - 1, -1) for x in (found.tokens, logprobs)]
     roots = torch.tensor([[7, 0], [9, 0]], device=device)[:, 0]
-    ours, twins = (Tree.empty(2, budget + 1, block, device) for _ in range(2))
-    KERNELS.build_tree(roots, *inputs, ours)
-    TWINS.build_tree(roots, *inputs, twins)
-    assert_same(ours, twins)
+    assert_same(*(build(ops, roots, *inputs, budget + 1) for ops in (KERNELS, TWINS)))
 
 
 def test_links_follow_from_parents():

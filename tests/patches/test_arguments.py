@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,7 @@ from transformers import AutoConfig
 
 from bench.tiny_models import save_drafter
 from sglang_ddtree import refusals
-from sglang_ddtree.settings import RefusedError
+from sglang_ddtree.errors import RefusedError
 
 CONFIGS = Path(__file__).parents[3] / "shared/configs"
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="resolves for the CPU platform")
@@ -39,8 +40,8 @@ def resolve(tiny, drafter):
 @pytest.mark.parametrize(
     ("flags", "variable", "rows", "block", "requests"),
     [
-        ("", "", 16, 6, 48),
-        ("--speculative-ddtree-budget AUTO", "3", 16, 6, 48),
+        ("", "", 6, 6, 48),
+        ("--speculative-ddtree-budget AUTO", "3", 6, 6, 48),
         ("", " 63\r", 64, 6, 32),
         ("--speculative-ddtree-budget 511 --speculative-dflash-block-size 4", "3", 512, 4, 4),
         ("--speculative-ddtree-budget 1 --max-running-requests 7", "", 2, 6, 7),
@@ -62,6 +63,9 @@ def test_the_budget_is_independent_of_the_block(resolve, flags, variable, rows, 
             for text in ("0", "512", "-3", "1.5", "many")
         ),
         ("--speculative-ddtree-self-check maybe", "on or off"),
+        ("--speculative-ddtree-scorer best", "mixed or marginal"),
+        ("--speculative-ddtree-table absent", "the table absent cannot be read"),
+        ("--speculative-ddtree-table t --speculative-ddtree-scorer marginal", "reads no table"),
         ("--speculative-dflash-block-size 1", "from 2 to 64"),
         ("--speculative-dflash-block-size 2 --speculative-ddtree-budget 17", "only 16 paths"),
         ("--speculative-num-draft-tokens 4", "Remove it, and size the tree"),
@@ -99,12 +103,29 @@ def test_a_missing_or_wrong_drafter_is_refused(resolve, tiny, tmp_path):
     for drafter, message in {
         None: "needs a DFlash drafter",
         tmp_path / "absent": "cannot be read",
-        tmp_path: "cannot be read",
+        tmp_path: "not a folder with a config.json",
         tiny("dense")[0]: "not a DFlash drafter",
         tmp_path / "domino": "not a plain DFlash",
     }.items():
         with pytest.raises(RefusedError, match=message):
             resolve(drafter=drafter)
+
+
+def test_a_drafter_that_needs_preparing_is_refused_with_the_command(resolve, tiny, speculators, tmp_path):
+    faults = {
+        "hidden_size 32, but the tensors have 64": dict(hidden_size=32),
+        "its vocabulary is 99": dict(vocab_size=99),
+        "number of target layers is 8": dict(num_target_layers=8),
+        "layer id 7 is out of the range": dict(dflash_config=dict(target_layer_ids=[0, 7])),
+    }
+    drafters = {"layout of speculators": speculators, "with a config.json": speculators / "model.safetensors"}
+    for index, (message, changes) in enumerate(faults.items()):
+        save_drafter(drafters.setdefault(message, tmp_path / f"my drafter {index}"), **changes)
+    for message, drafter in drafters.items():
+        with pytest.raises(RefusedError, match=message) as refusal:
+            resolve(drafter=drafter)
+        command = shlex.split(refusal.value.remedy.split("`")[1])
+        assert command[:5] == ["sglang-ddtree", "prepare", str(drafter), "--target", str(tiny("hybrid")[0])]
 
 
 def test_other_recurrent_targets_are_refused(resolve, tmp_path):

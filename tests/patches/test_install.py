@@ -10,7 +10,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from ddtree_patches import cpu, hooks
 from ddtree_patches.cpu.helpers import _murmur3
 from ddtree_patches.cpu.linear import pack_weights
-from sglang_ddtree.settings import RefusedError
+from sglang_ddtree.errors import RefusedError
 
 
 def python(program):

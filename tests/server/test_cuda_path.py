@@ -1,6 +1,7 @@
 """The CUDA branches, with graphs: on a GPU if there is one, else on the pretend one."""
 
 import importlib.util
+import re
 
 import pytest
 import requests
@@ -24,13 +25,19 @@ MARGIN = 0.1
     [("hybrid", "fa3", "1 4"), ("hybrid", "flashinfer", "2"), ("dense", "triton", "4")]
     + [("dense", "fa3", "1 4"), ("dense", "flashinfer", "2"), ("hybrid", "triton", "4")] * REAL,
 )
-def test_rounds_are_exact_in_graphs_and_wait_for_nothing(scratch, tiny, drafter, kind, backend, graphed):
+def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
+    scratch, tiny, drafter, selector_drafter, kind, backend, graphed
+):
     """Three requests finish in turn: graphs run padded and full, and past them a round runs eagerly."""
     if REAL and backend == "fa3" and not importlib.util.find_spec("sgl_fa3"):
         pytest.skip("FA3 is not installed")
     target, model = tiny(kind)
     flags = f"{FLAGS} --attention-backend {backend} --cuda-graph-bs-decode {graphed} --page-size 4"
-    flags += f" --speculative-ddtree-budget {63 if REAL else 11}"
+    # One server builds the paper's tree, one has a DFlash2 drafter, and the others change width each round.
+    auto = REAL or backend == "flashinfer"
+    flags += "" if auto else " --speculative-ddtree-budget 7"
+    flags += " --speculative-ddtree-scorer marginal" * (backend == "triton")
+    drafter = selector_drafter if backend == "fa3" else drafter
     launcher = "tests.support.watched_server" if REAL else "tests.support.pretend_gpu.server"
     with start(scratch, target, flags, drafter, launcher, gpu=True) as client:
         prompts = [random_prompt(length) for length in (1, 7, 58)]
@@ -48,4 +55,5 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(scratch, tiny, drafter,
             assert "host sync in a round" in client.log()
     assert "passed its self-check" in log
     assert "round: draft graphed, verify graphed" in log
+    assert len(set(re.findall(r"verify graphed at (\d+)", log))) >= 1 + auto
     assert ("round: draft eager, verify eager" in log) == (graphed == "2")

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench import served
-from sglang_ddtree.demo import DRAFTER, chat_prompts, download_target
+from sglang_ddtree.demo_model import DRAFTER, chat_prompts, download_target
 from tests.support.serving import assert_greedy, child_env, start
 
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"

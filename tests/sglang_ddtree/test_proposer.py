@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ddtree_kernels.tree import Tree
 from sglang_ddtree.host import DFlashHost
 from sglang_ddtree.proposer import Proposer
+from sglang_ddtree.scorers import Marginal, Sizes
 from tests.support.trees import assert_same
 
 BLOCK = 4
@@ -17,7 +18,9 @@ BLOCK = 4
 
 def propose(head, vocab, project, hidden, budget):
     trees = Tree.empty(2, budget + 1, BLOCK, "cpu")
-    Proposer(trees, head, vocab, project)(hidden, torch.arange(2 * BLOCK))
+    proposer = Proposer(Marginal(Sizes(2, 2, budget + 1, BLOCK, vocab, 64, "cpu")), head, project)
+    proposer(hidden, torch.arange(2 * BLOCK), torch.arange(2))
+    proposer.write(trees)
     return trees
 
 

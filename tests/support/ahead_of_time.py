@@ -20,9 +20,11 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from ddtree_kernels import attention, gdn
+from ddtree_kernels.mixture import Drafts
 from ddtree_kernels.ops import KERNELS
 from ddtree_kernels.sample import DRAWS, Law
-from ddtree_kernels.tree import Tree
+from ddtree_kernels.tree import Growth, Tree
+from sglang_ddtree.scorers import Mixed, Sizes
 
 VOCAB, BLOCK, BS = 248320, 16, 2
 
@@ -67,11 +69,24 @@ def blank(*shape, dtype=torch.bfloat16):
 def launch_tree(nodes):
     tree = Tree.empty(BS, nodes, BLOCK, "meta")
     found = KERNELS.top_candidates(blank(BS * (BLOCK - 1), VOCAB), nodes - 1)
-    KERNELS.build_tree(blank(BS, dtype=torch.int64), *(x.view(BS, BLOCK - 1, -1) for x in found[:2]), tree)
+    growth, requests = Growth.empty(BS, nodes, "meta"), blank(BS, dtype=torch.int64)
+    KERNELS.build_tree(requests, *(x.view(BS, BLOCK - 1, -1) for x in found[:2]), growth)
+    KERNELS.link(growth, tree)
     real = blank(BS, dtype=torch.float32)
     law = Law(real, real.int(), real, real, blank(BS, BLOCK, DRAWS, dtype=torch.float32))
     for sampling in (None, law):
         KERNELS.accept(tree, blank(BS * nodes, VOCAB, dtype=torch.float32), sampling)
+
+
+def launch_mixture(nodes, table, pairs):
+    scorer = Mixed(Sizes(BS, BS, nodes, BLOCK, VOCAB, 262144, "meta"), table)
+    tree, requests = Tree.empty(BS, nodes, scorer.longest_path(nodes), "meta"), blank(BS, dtype=torch.int64)
+    found = KERNELS.top_candidates(blank(BS * (BLOCK - 1), VOCAB), scorer.k)
+    drafts = Drafts(requests, requests, *(x.view(BS, BLOCK - 1, -1) for x in found[:2]), pairs)
+    scorer.grow(drafts, requests.int(), Growth.empty(BS, nodes, "meta"))
+    path = KERNELS.follow(tree, tree.tokens)
+    scorer.learn(requests, path, requests)
+    KERNELS.tally(blank(4, nodes, dtype=torch.int64), tree, path, requests)
 
 
 def launch_attention(nodes, heads, kv_heads, dim, cache=torch.bfloat16, window=-1):
@@ -87,7 +102,7 @@ def launch_attention(nodes, heads, kv_heads, dim, cache=torch.bfloat16, window=-
 
 def launch_gdn(nodes, state_dtype):
     tree, rows, slots = (
-        Tree.empty(BS, nodes, BLOCK, "meta"),
+        Tree.empty(BS, nodes, 2 * BLOCK, "meta"),
         BS * nodes,
         blank(BS, dtype=torch.int32),
     )
@@ -107,7 +122,11 @@ def main(architecture):
     # Triton has no e4m3 before sm_89, where the server refuses that cache type.
     fp8 = torch.float8_e4m3fn if architecture >= 89 else torch.float8_e5m2
     launches = {
-        **{f"{nodes} nodes": lambda n=nodes: launch_tree(n) for nodes in (2, 32, 64, 256, 512)},
+        **{f"{nodes} nodes": lambda n=nodes: launch_tree(n) for nodes in (2, 64, 512)},
+        "mixture": lambda: launch_mixture(64, None, None),
+        "mixture, table and pairs": lambda: launch_mixture(
+            512, blank(1 << 20, 4, dtype=torch.int64), blank(BS, BLOCK - 1, 16, 16, dtype=torch.float32)
+        ),
         "27B attention": lambda: launch_attention(64, 24, 4, 256),
         "27B attention, fp8": lambda: launch_attention(512, 24, 4, 256, fp8),
         "8B attention": lambda: launch_attention(32, 32, 8, 128),

@@ -71,11 +71,11 @@ def probe_round(forward, worker, batch, *args, **kwargs):
         seen["logits"] = project(hidden, size)
         return seen["logits"].clone()
 
-    def keep_path(batch, window, path, lens):
+    def keep_path(batch, window, path):
         seen["paths"] = [
-            nodes[:length] for nodes, length in zip(path.nodes.tolist(), lens.tolist(), strict=True)
+            nodes[:length] for nodes, length in zip(path.nodes.tolist(), path.lens.tolist(), strict=True)
         ]
-        commit(batch, window, path, lens)
+        commit(batch, window, path)
 
     with (
         mock.patch.object(worker.draft_tail, "project", keep_logits),
@@ -83,13 +83,14 @@ def probe_round(forward, worker, batch, *args, **kwargs):
         injected(worker, fault.exists() and fault.read_text()),
     ):
         result = forward(worker, batch, *args, **kwargs)
+    trees = worker.trees[worker.nodes]
     logits = seen["logits"].unflatten(0, (len(batch.reqs), -1))[..., :16]
     with (FOLDER / f"rounds{worker._target_tp_rank}.jsonl").open("a") as log:
         for row, (request, path) in enumerate(zip(batch.reqs, seen["paths"], strict=True)):
             record = dict(
                 rid=request.rid, prefix=int(batch.seq_lens[row]), batch=len(batch.reqs), path=path,
-                side=path[1:] != worker.trees.first_child[row, path[:-1]].tolist(),
-                tokens=worker.trees.tokens[row].tolist(),
+                side=path[1:] != trees.first_child[row, path[:-1]].tolist(),
+                tokens=trees.tokens[row].tolist(),
                 bonus=int(result.next_draft_input.bonus_tokens[row]),
                 draft_logits=logits[row].tolist(),
             )  # fmt: skip
@@ -136,7 +137,7 @@ def probe_memory(scheduler):
 
 
 def probe_self_check(check, scheduler):
-    from sglang_ddtree.settings import RefusedError
+    from sglang_ddtree.errors import RefusedError
 
     probe_memory(scheduler)
     worker, verdicts = scheduler.draft_worker, {}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ddtree_kernels.tree import Tree
+from ddtree_kernels.tree import Growth, Tree
 
 # For bf16 arithmetic, which Triton's interpreter lacks, and for sizes that it is too slow for.
 gpu_only = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,6 +22,15 @@ def make_trees(shapes, nodes, block, device="cpu"):
             depths.append(depths[parents[-1]] + 1)
         all_parents.append(parents)
     return Tree.from_parents(torch.tensor(all_parents, device=device), block)
+
+
+def build(ops, roots, candidates, logprobs, nodes):
+    """The paper's tree."""
+    growth = Growth.empty(len(roots), nodes, roots.device)
+    tree = Tree.empty(len(roots), nodes, candidates.shape[1] + 1, roots.device)
+    ops.build_tree(roots, candidates, logprobs, growth)
+    ops.link(growth, tree)
+    return tree
 
 
 def path_to(tree, request, node):

@@ -23,12 +23,18 @@ def watch_rounds(forbid_syncs):
             return forward(worker, batch, *args, **kwargs)
         with forbid_syncs("a round"):
             result = forward(worker, batch, *args, **kwargs)
-        print(f"verify {'graphed' if result.can_run_cuda_graph else 'eager'}", flush=True)
+        print(f"verify {'graphed' if result.can_run_cuda_graph else 'eager'} at {worker.nodes}", flush=True)
         return result
 
     def note_draft(drafted, *_):
-        print(f"round: draft {'graphed' if drafted.hidden is None else 'eager'}", end=", ")
+        print(f"round: draft {'graphed' if drafted is None else 'eager'}", end=", ")
 
+    def in_turn(sizer, bs):
+        """The narrowest and the widest, whatever they cost."""
+        sizer.rounds += 1
+        return (min, max)[sizer.rounds % 2](sizer.seconds.get(bs) or [sizer.base])
+
+    HookRegistry.register("sglang_ddtree.sizer.Sizer.choose", in_turn, HookType.REPLACE)
     worker = "sglang_ddtree.worker.DDTreeWorker."
     HookRegistry.register(worker + "forward_batch_generation", watch, HookType.AROUND)
     HookRegistry.register(worker + "run_drafter", note_draft, HookType.AFTER)

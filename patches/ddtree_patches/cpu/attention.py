@@ -82,7 +82,9 @@ def _verify_for_baselines(_: None, runner: ModelRunner) -> None:
     if algorithm.is_none() or algorithm.name == ALGORITHM:
         return
     if not runner.is_draft_worker:
-        serve_trees(runner, rows, lambda batch: tree_of(batch.spec_info, batch.batch_size))
+        serve_trees(
+            runner, batch_capacity(runner) * rows, lambda batch: tree_of(batch.spec_info, batch.batch_size)
+        )
     elif algorithm.is_dflash():
         serve_drafts(runner, rows)
 

@@ -125,7 +125,7 @@ def _transfer(name, tensor, *args, copy=False, **kwargs):
             now = on_device(args[0])
         if device is not None and device.type == "meta":
             return tensor.to(device, dtype)
-    if was != now and (was or not non_blocking):
+    if was != now and not non_blocking:
         note_sync("a copy between host and device")
     result = tensor.to(dtype or tensor.dtype, copy=copy or was != now)
     return put_on_device(result) if now else result

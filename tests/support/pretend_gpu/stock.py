@@ -5,6 +5,7 @@ from sglang.srt.plugins.hook_registry import HookType
 from ddtree_kernels import attention
 from ddtree_patches import hooks
 from ddtree_patches.cpu.gdn import TorchGDN
+from sglang_ddtree import costs, widths
 from tests.support.pretend_gpu.device import forbid_syncs
 from tests.support.watched_server import watch_rounds
 
@@ -28,5 +29,7 @@ _REPLACED = {
 
 def install():
     attention._PROGRAMS = 8  # the interpreter runs programs one after another
+    # Two widths, timed briefly.
+    widths._AUTO["cuda"], costs._PASSES = (6, 12), range(1, 2)
     watch_rounds(forbid_syncs)
     hooks.apply({name: (HookType.REPLACE, new) for name, new in _REPLACED.items()})

@@ -7,48 +7,25 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
+from sglang_ddtree.commands.options import positive
+from sglang_ddtree.demo_model import DRAFTER, TARGET, chat_prompts, download_target
 from sglang_ddtree.server import ServerFailedError, local_session, serve
-from sglang_ddtree.settings import BUDGET_VARIABLE, read_budget
+from sglang_ddtree.settings import BUDGET, read_budget
 
-TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DRAFTER = Path(__file__).with_name("demo_drafter")
 _QUESTION = "A baker makes 48 rolls. She sells half in the morning and 15 at noon. How many are left?"
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("demo", help=__doc__, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", default=_QUESTION, help="what to ask the model")
     parser.add_argument("--budget", help="drafted nodes in each tree (default: auto)")
-    parser.add_argument("--max-tokens", type=_positive, default=200, help="the longest answer (default: 200)")
-    parser.set_defaults(run=_run)
+    parser.add_argument("--max-tokens", type=positive, default=200, help="the longest answer (default: 200)")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def download_target() -> str:
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(TARGET, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-
-def chat_prompts(target: str, questions: list[str]) -> list[list[int]]:
-    from transformers import AutoTokenizer
-
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    tokenizer: Any = AutoTokenizer.from_pretrained(target)
-    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
-
-
-def _run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     if options.budget is not None:
-        os.environ[BUDGET_VARIABLE] = options.budget
-    read_budget("cpu")  # a bad value is reported before anything slow
+        os.environ[BUDGET.variable] = options.budget
+    read_budget()  # a bad value is reported before anything slow
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -61,7 +38,7 @@ def _run(options: argparse.Namespace) -> None:
     flags += ["--speculative-algorithm", "DDTREE", "--speculative-draft-model-path", str(DRAFTER)]
     log = Path(tempfile.mkdtemp(prefix="sglang-ddtree-")) / "server.log"
     print(
-        f"Starting {TARGET} on {device} with {read_budget(device)} nodes a tree. Log: {log}",
+        f"Starting {TARGET} on {device}. Log: {log}",
         flush=True,
     )
     with serve(flags, log) as url:
@@ -78,12 +55,14 @@ def _stream(url: str, prompt: list[int], max_tokens: int) -> None:
         stream=True,
     )
     if not response.ok:
-        raise ServerFailedError(f"The server refused the request: {response.text}")
+        raise ServerFailedError(f"the server refused the request ({response.text})", "Shorten it")
     for line in response.iter_lines():
         if line.startswith(b"data: {"):
             event = json.loads(line.removeprefix(b"data: "))
             if "error" in event:
-                raise ServerFailedError(f"The server refused the request: {event['error']['message']}")
+                raise ServerFailedError(
+                    f"the server refused the request ({event['error']['message']})", "Shorten it"
+                )
             print(event["text"][shown:], end="", flush=True)
             shown, info = len(event["text"]), event["meta_info"]
     tokens, rounds = info["completion_tokens"], info.get("spec_verify_ct", 0)

@@ -1,0 +1,1 @@
+"""The recipe for the demo drafter: `generate` the target's answers, then `train` on them."""

@@ -1,0 +1,1 @@
+"""Drafter checkpoints: reading them, finding the settings that their shapes do not tell, writing them."""
