@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.arms import post, serve_arm
-from bench.record import RESULTS, Record, device, quantiles
+from bench.arms import serve_arm
+from bench.record import RESULTS, Record, quantiles
 from sglang_ddtree.demo_model import DRAFTER, TARGET, chat_prompts, download_target
+from sglang_ddtree.server import device
 
 _TOKENS, _REPEATS = 96, 5
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -33,14 +34,12 @@ def main() -> None:
     )
     free = {"temperature": 0, "max_new_tokens": _TOKENS, "ignore_eos": True}
     record = Record(options.out, target=TARGET, tokens=_TOKENS, repeats=_REPEATS)
-    with serve_arm("ddtree", target, DRAFTER, []) as url:
+    with serve_arm("ddtree-15", target, DRAFTER, []) as client:
 
         def generate(name: str) -> dict:
             logprobs = {"return_logprob": True, "top_logprobs_num": 5} if "logprobs" in name else {}
             sampling = free | _FEATURES[name]
-            return post(f"{url}/generate", input_ids=prompt, sampling_params=sampling, **logprobs)[
-                "meta_info"
-            ]
+            return client.generate(input_ids=prompt, sampling_params=sampling, **logprobs)["meta_info"]
 
         def ms_per_round(name: str) -> float:
             started = time.perf_counter()

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from sglang_ddtree.server import device
+
 RESULTS = Path(__file__).with_name("results")
 FORMAT = 1
-
-
-def device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def quantiles(values: list[float]) -> dict[str, float]:

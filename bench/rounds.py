@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.arms import NAMES, post, serve_arm
+from bench.arms import serve_arm
 from bench.record import RESULTS, Record, quantiles
 from bench.shapes import CONTEXT, MODELS, write_configs
-from sglang_ddtree.server import local_session
+from sglang_ddtree.client import Client
+from sglang_ddtree.server_flags import ARMS
 from sglang_ddtree.settings import SELF_CHECK
 
 # (batch, context)
@@ -28,12 +29,12 @@ _FLAGS = (
 )
 
 
-def measure(url: str, log: Path, batch: int, context: int) -> dict:
+def measure(client: Client, log: Path, batch: int, context: int) -> dict:
     prompts = [random.choices(range(4, 500), k=context) for _ in range(batch)]
     sampling = {"temperature": 0, "max_new_tokens": _TOKENS, "ignore_eos": True}
     log.write_text("")
-    post(f"{url}/generate", input_ids=prompts, sampling_params=sampling)
-    local_session().post(f"{url}/flush_cache?timeout=60").raise_for_status()
+    client.generate(input_ids=prompts, sampling_params=sampling)
+    client.flush_cache()
     rounds = [row for line in log.read_text().splitlines() if (row := json.loads(line))["batch"] == batch]
     if not rounds:
         return {"skipped": "the server never ran these requests together"}
@@ -53,12 +54,12 @@ def run_arm(arm: str, model: str, loads: list[tuple[int, int]], extra: list[str]
         log = Path(folder) / "rounds.jsonl"
         # The self-check says little about weights that make every logit the same.
         env = os.environ | {"BENCH_ROUNDS": str(log), SELF_CHECK.variable: "off"}
-        with serve_arm(arm, target, drafter, flags, env=env, launcher="bench.timed_server") as url:
-            room = local_session().get(f"{url}/server_info").json()["max_total_num_tokens"]
+        with serve_arm(arm, target, drafter, flags, env=env, launcher="bench.timed_server") as client:
+            room = client.request("/server_info").json()["max_total_num_tokens"]
             for batch, context in loads:
                 row = dict(arm=arm, batch=batch, context=context, kv_cache_tokens=room)
                 if batch * (context + 2 * rows + 2 * _TOKENS) < room:
-                    yield row | measure(url, log, batch, context)
+                    yield row | measure(client, log, batch, context)
                 else:
                     yield row | {"skipped": "the KV cache is too small"}
 
@@ -66,7 +67,7 @@ def run_arm(arm: str, model: str, loads: list[tuple[int, int]], extra: list[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("arms", nargs="+", help=NAMES)
+    parser.add_argument("arms", nargs="+", help=ARMS)
     parser.add_argument("--load", nargs=2, type=int, action="append", metavar=("BATCH", "CONTEXT"))
     parser.add_argument("--out", type=Path)
     options, extra = parser.parse_known_args()

@@ -5,7 +5,6 @@ return, or the scheduler's memory grows. Exact equality needs `--dtype float32`.
 """
 
 import argparse
-import json
 import os
 import random
 import sys
@@ -17,10 +16,11 @@ from typing import Any
 
 import psutil
 
-from bench.arms import post, serve_arm
-from bench.record import RESULTS, Record, device
+from bench.arms import serve_arm
+from bench.record import RESULTS, Record
 from bench.tiny_models import save_drafter, save_target
-from sglang_ddtree.server import local_session
+from sglang_ddtree.client import Client
+from sglang_ddtree.server import device
 
 _CONCURRENCY = 16
 _MOST_GROWTH_MIB = 32
@@ -53,18 +53,11 @@ def make_requests(rng: random.Random, count: int) -> list[dict[str, Any]]:
     ]
 
 
-def stream(url: str, request: dict[str, Any], abort_after: int | None) -> dict[str, Any]:
+def stream(client: Client, request: dict[str, Any], abort_after: int | None) -> dict[str, Any]:
     """The last event of a streamed request, which is aborted after that many events."""
-    response = local_session().post(
-        f"{url}/generate", json=request | {"stream": True}, stream=True, timeout=300
-    )
-    events = (line.removeprefix(b"data: ") for line in response.iter_lines() if line.startswith(b"data: {"))
-    for count, line in enumerate(events):
-        event = json.loads(line)
+    for count, event in enumerate(client.stream(**request)):
         if count == abort_after:
-            local_session().post(
-                f"{url}/abort_request", json={"rid": event["meta_info"]["id"]}
-            ).raise_for_status()
+            client.request("/abort_request", {"rid": event["meta_info"]["id"]})
     return event
 
 
@@ -73,11 +66,11 @@ def scheduler_mib() -> float:
     return sum(child.memory_info().rss for child in children if "scheduler" in child.name()) / 2**20
 
 
-def soak(url: str, total: int) -> dict[str, Any]:
+def soak(client: Client, total: int) -> dict[str, Any]:
     rng = random.Random(0)
     requests = make_requests(rng, 200)
     solo = {
-        index: post(f"{url}/generate", **request)["output_ids"]
+        index: client.generate(**request)["output_ids"]
         for index, request in enumerate(requests)
         if request["sampling_params"]["temperature"] == 0
     }
@@ -88,7 +81,7 @@ def soak(url: str, total: int) -> dict[str, Any]:
     counts = dict.fromkeys(("finished", "aborted", "lost", "compared", "different", "retractions"), 0)
     memory = []
     with ThreadPoolExecutor(_CONCURRENCY) as pool:
-        answers = pool.map(lambda step: stream(url, requests[step[0]], step[1]), plan)
+        answers = pool.map(lambda step: stream(client, requests[step[0]], step[1]), plan)
         for done, ((index, abort_after), answer) in enumerate(zip(plan, answers, strict=True), 1):
             info = answer.get("meta_info", {})
             ending = (info.get("finish_reason") or {}).get("type")
@@ -103,7 +96,7 @@ def soak(url: str, total: int) -> dict[str, Any]:
                 memory.append(round(scheduler_mib(), 1))
     # When it falls idle the scheduler counts its KV and state slots, and dies if one is missing.
     time.sleep(2)
-    post(f"{url}/generate", **requests[0])
+    client.generate(**requests[0])
     return counts | {"scheduler_mib_by_quarter": memory}
 
 
@@ -131,8 +124,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         models = {options.model[0]: options.model} if options.model else _tiny_models(Path(folder))
         for name, (target, drafter) in models.items():
-            with serve_arm("ddtree", target, drafter, [*flags.split(), *extra], env=env) as url:
-                result = soak(url, options.requests)
+            with serve_arm("ddtree", target, drafter, [*flags.split(), *extra], env=env) as client:
+                result = soak(client, options.requests)
             memory = result["scheduler_mib_by_quarter"]
             faults = result["lost"] or result["different"] or memory[-1] - memory[0] > _MOST_GROWTH_MIB
             record.add(target=name, **result, passed=bool(result["retractions"] and not faults))

@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from sglang_ddtree.commands import demo, prepare, table
+from sglang_ddtree.commands import ab, demo, prepare, service, table
 from sglang_ddtree.errors import UserError
 
-_COMMANDS = (demo, prepare, table)
+_COMMANDS = (demo, prepare, ab, service, table)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,7 +19,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    chosen = commands.choices.get(words[0]) if words else None
+    if chosen and chosen.get_default("server_flags") is not None and "--" in words:
+        chosen.set_defaults(server_flags=words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
+    options = parser.parse_args(words)
     # Unwind on these too, so that a server that we started is stopped.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from sglang_ddtree.prompts import as_chat, encode
+from sglang_ddtree.errors import UserError
+from sglang_ddtree.prompts import as_chat, encode, load_tokenizer
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTER = Path(__file__).with_name("demo_drafter")
@@ -11,10 +12,11 @@ DRAFTER = Path(__file__).with_name("demo_drafter")
 def download_target() -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(TARGET, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    try:
+        return snapshot_download(TARGET, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        raise UserError(f"{TARGET} could not be downloaded ({error})", "Check the connection") from error
 
 
 def chat_prompts(target: str, questions: list[str]) -> list[list[int]]:
-    from transformers import AutoTokenizer
-
-    return encode(AutoTokenizer.from_pretrained(target), list(map(as_chat, questions)))
+    return encode(load_tokenizer(target), list(map(as_chat, questions)))

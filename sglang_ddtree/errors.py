@@ -1,5 +1,7 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+REFUSAL = "DDTREE cannot start"
+
 
 class UserError(ValueError):
     """Raised with a cause and a remedy, each without its full stop."""
@@ -16,4 +18,4 @@ class RefusedError(UserError):
     """DDTREE cannot serve this configuration exactly."""
 
     def __str__(self) -> str:
-        return f"DDTREE cannot start: {self.cause}. {self.remedy}."
+        return f"{REFUSAL}: {self.cause}. {self.remedy}."

@@ -10,9 +10,8 @@ import torch
 from sglang.srt.environ import envs
 
 from sglang_ddtree.errors import RefusedError
-from sglang_ddtree.settings import BUDGET
+from sglang_ddtree.settings import BUDGET, CUDA_BACKENDS
 
-CUDA_BACKENDS = ("flashinfer", "fa3", "triton")
 _KV_CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _HYBRID_MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 

@@ -32,7 +32,7 @@ def prefilled(scheduler: Any, prompts: list[list[int]]) -> Iterator[tuple[Schedu
         scheduler.token_to_kv_pool_allocator,
         cache,
         scheduler.model_config,
-        scheduler.spec_algorithm,
+        spec_algorithm=scheduler.spec_algorithm,
     )
     batch.prepare_for_extend()
     worker.model_runner.sampling_params_pool.write(batch.reqs)

@@ -100,9 +100,10 @@ def as_block(path: Accepted, prefix_lens: torch.Tensor) -> BlockAccept:
 def compile_acceptance(tree: Tree, vocab: int) -> None:
     """Accept once greedily and once by sampling, so that no request waits for Triton."""
     logits = tree.tokens.new_zeros((tree.tokens.numel(), vocab), dtype=torch.float32)
-    greedy = SamplingBatchInfo.greedy(len(tree.tokens), vocab_size=vocab, device=logits.device)
-    for info in (greedy, dataclasses.replace(greedy, facts=type(greedy.facts)())):
-        choose_path(tree, tree.depths, logits, info)
+    bs, _, block = tree.lineage.shape
+    ones = logits.new_ones(bs)
+    for law in (None, Law(ones, ones.int(), ones, ones, logits.new_zeros((bs, block, DRAWS)))):
+        ops_for(logits.device).accept(tree, logits, law)
 
 
 def _seeded_picks(logits: torch.Tensor, info: SamplingBatchInfo, positions: torch.Tensor) -> torch.Tensor:

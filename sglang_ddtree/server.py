@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,15 +12,40 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import requests
+import psutil
 
 from sglang_ddtree.errors import UserError
 
 _READY = "The server is fired up"
+_CAUSE = re.compile(r"^[\w.]*(?:Error|Exception): +(.+)|error: (.+)|^(DDTREE cannot start.+)", re.MULTILINE)
+_RELEASE_S = 60
 
 
 class ServerFailedError(UserError):
-    """A server did not start, or did not answer."""
+    """A server did not start."""
+
+
+def cause_in(log: Path) -> str:
+    """The last error in a server's log, else its last line."""
+    text = log.read_text(errors="replace").strip()
+    errors = ["".join(groups) for groups in _CAUSE.findall(text)]
+    return (errors[-1] if errors else text.rpartition("\n")[2]).rstrip(". ")
+
+
+def kill_group(process: subprocess.Popen) -> None:
+    """Returns once they have all ended, and so have given back their GPU memory."""
+    members = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        members = psutil.Process(process.pid).children(recursive=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    deadline = time.monotonic() + _RELEASE_S
+    for member in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+            while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -27,14 +53,14 @@ def serve(
     flags: Sequence[str | Path],
     log: Path,
     env: Mapping[str, str] | None = None,
-    timeout_s: float = 1800,
+    timeout_s: float = 3600,
     launcher: str = "sglang.launch_server",
 ) -> Iterator[str]:
     """Yield the server's URL once it has answered its own warm-up request."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", launcher, "--host", "127.0.0.1", "--port", str(port)]
+    ours = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "info"]
     # Left to themselves, torch's process groups listen on every interface.
     rendezvous = tempfile.TemporaryDirectory()
     loopback = {
@@ -44,7 +70,7 @@ def serve(
     }
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, *flags],
+            [sys.executable, "-m", launcher, *flags, *ours],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -56,19 +82,15 @@ def serve(
         while _READY not in log.read_text(errors="replace"):
             if process.poll() is not None or time.monotonic() > deadline:
                 what = "stopped" if process.returncode is not None else f"is not ready after {timeout_s} s"
-                tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
-                raise ServerFailedError(f"the server {what}. The end of its log:\n{tail}\n", f"See {log}")
+                raise ServerFailedError(f"the server {what}: {cause_in(log)}", f"See {log}")
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}"
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        kill_group(process)
         rendezvous.cleanup()
 
 
-def local_session() -> requests.Session:
-    """An HTTP session that does not send loopback requests to a configured proxy."""
-    session = requests.Session()
-    session.trust_env = False
-    return session
+def device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"

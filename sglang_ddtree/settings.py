@@ -12,6 +12,7 @@ from sglang_ddtree.errors import RefusedError
 ALGORITHM = "DDTREE"
 MAX_BUDGET = 511
 MAX_BLOCK = 64
+CUDA_BACKENDS = ("flashinfer", "fa3", "triton")
 
 
 class Setting(NamedTuple):

@@ -1,7 +1,7 @@
 """What commands print. Users' text is never read as markup."""
 
 from rich.console import Console, RenderableType
-from rich.progress import Progress
+from rich.progress import Progress, TextColumn
 
 
 def _console(stderr: bool = False) -> Console:
@@ -18,4 +18,9 @@ def show(content: RenderableType) -> None:
 
 
 def progress_bars() -> Progress:
-    return Progress(console=_console(stderr=True), transient=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        *Progress.get_default_columns()[1:],
+        console=_console(stderr=True),
+        transient=True,
+    )

@@ -12,9 +12,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from bench.drafter.questions import training_questions
-from bench.record import device
 from sglang_ddtree.demo_model import chat_prompts, download_target
 from sglang_ddtree.drafters.transcripts import Transcript, transcribe
+from sglang_ddtree.server import device
 
 READ_LAYERS = (1, 14, 27)
 _BATCH, _LONGEST_PROMPT, _NEW_TOKENS = 128, 180, 160

@@ -4,13 +4,12 @@ To SGLang the pass is a chain of N tokens; only our backends know that it is a t
 Retired by: a DFlash worker whose verify width and attention are a plugin's to choose.
 """
 
-from importlib.metadata import version
 from typing import Any
 
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from ddtree_patches import hooks
+from ddtree_patches import hooks, releases
 from sglang_ddtree.errors import RefusedError
 from sglang_ddtree.settings import ALGORITHM, read_budget
 from sglang_ddtree.widths import Widths
@@ -39,6 +38,8 @@ class DDTree(CustomSpecAlgo):
 
 
 def _worker_class(_: Any) -> type:
+    for stage in ("arguments", "names", "worker"):
+        releases.adapt(stage)
     from ddtree_patches import gdn_memory, graphs, seeds, startup
     from sglang_ddtree.worker import DDTreeWorker
 
@@ -50,11 +51,11 @@ class _Refused(CustomSpecAlgo):
     """Stands in on another SGLang release, where an error from `install` would only be logged."""
 
     def handle_server_args(self, server_args: Any) -> None:
-        raise RefusedError(f"SGLang {version('sglang')} is not supported", hooks.REINSTALL)
+        raise RefusedError(f"SGLang {releases.installed()} is not supported", releases.REINSTALL)
 
 
 def install() -> None:
-    supported = hooks.sglang_is_supported()
+    supported = releases.is_supported()
     if supported:
         from ddtree_patches import arguments
 

@@ -11,6 +11,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
+from ddtree_patches import releases
 from sglang_ddtree import refusals, settings
 from sglang_ddtree.drafters import admission
 from sglang_ddtree.errors import RefusedError, UserError
@@ -24,6 +25,7 @@ _DEFAULT_ROWS = 2048
 
 
 def _choose_backend(arguments: Any) -> None:
+    releases.adapt("arguments")
     resolved = resolving_view(arguments)
     refusals.check_request_for_ddtree(arguments)
     refusals.check_features(resolved)
@@ -124,4 +126,4 @@ def install() -> None:
     _add("handle_missing_default_values", _choose_backend)
     # SGLang's step reads the drafter's config too, and reports a missing one less clearly.
     _add("handle_speculative_decoding", _size_round, first=True)
-    _add("handle_monokernel", _check_final)
+    _add("handle_nvidia_megakernel", _check_final)

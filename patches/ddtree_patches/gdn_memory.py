@@ -14,14 +14,19 @@ from sglang_ddtree.backends.hybrid import gdn_layers, saved_for
 from sglang_ddtree.equipment import widths_of
 
 
+def saved_bytes_per_request(runner: Any) -> int:
+    """Spread over the requests that were asked for; the planner may still settle on fewer."""
+    if runner.is_draft_worker or not gdn_layers(runner):
+        return 0
+    requests = get_schedule().max_running_requests
+    saved = saved_for(runner, math.ceil(widths_of(runner).rows(requests) / requests), "meta")
+    return sum(part.nbytes for part in saved)
+
+
 def _charge_saved_inputs(_: None, runner: Any, *args: Any, **kwargs: Any) -> None:
-    if gdn_layers(runner) and not runner.is_draft_worker:
-        # Spread over the requests that were asked for; the planner may still settle on fewer.
-        requests = get_schedule().max_running_requests
-        saved = saved_for(runner, math.ceil(widths_of(runner).rows(requests) / requests), "meta")
-        planner = runner.kv_cache_configurator
-        planner.allocate_intermediate_ssm = False
-        planner.extra_mamba_cache_bytes_per_request_row += sum(part.nbytes for part in saved)
+    if saved := saved_bytes_per_request(runner):
+        runner.kv_cache_configurator.allocate_intermediate_ssm = False
+        runner.kv_cache_configurator.extra_mamba_cache_bytes_per_request_row += saved
 
 
 def _without_node_buffers(*args: Any, **kwargs: Any) -> tuple[tuple, dict]:

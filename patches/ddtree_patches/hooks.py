@@ -4,25 +4,22 @@ SGLang logs a hook that fails and carries on. Retired by: a registry that raises
 """
 
 from collections.abc import Callable, Mapping
-from importlib.metadata import version
 
-from packaging.version import Version
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from ddtree_patches.releases import REINSTALL
 from sglang_ddtree.errors import RefusedError
 
-SUPPORTED_SGLANG = "1.0.1"
-REINSTALL = f"Install sglang=={SUPPORTED_SGLANG}, or choose another --speculative-algorithm"
-
 Hooks = Mapping[str, tuple[HookType, Callable]]
-
-
-def sglang_is_supported() -> bool:
-    return Version(version("sglang")).base_version == SUPPORTED_SGLANG
+# What an older release's adapter installs in place of the hook on a target.
+INSTEAD: dict[str, Hooks] = {}
 
 
 def apply(hooks: Hooks) -> None:
     """Install hooks now, by their targets' dotted names."""
+    hooks = {
+        new: hook for target in hooks for new, hook in INSTEAD.get(target, {target: hooks[target]}).items()
+    }
     for target, (kind, hook) in hooks.items():
         # The registry patches a target once, so it would drop a hook that comes after that.
         if target in HookRegistry._patched:

@@ -13,3 +13,9 @@ def numbers(text: str) -> tuple[int, ...]:
     """Whole numbers with commas or spaces between them, in brackets or not; `none` is no number."""
     words = text.strip("[] ").replace(",", " ").split()
     return () if words == ["none"] else tuple(map(int, words))
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """`cli` fills this with all that follows `--`."""
+    parser.epilog = "After --, give the flags with which you start SGLang today, MTP's included."
+    parser.set_defaults(server_flags=[])

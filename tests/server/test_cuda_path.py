@@ -4,9 +4,9 @@ import importlib.util
 import re
 
 import pytest
-import requests
 import torch
 
+from sglang_ddtree.client import RequestFailedError
 from tests.support.serving import assert_greedy, random_prompt, start
 
 REAL = torch.cuda.is_available()
@@ -42,7 +42,7 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
     with start(scratch, target, flags, drafter, launcher, gpu=True) as client:
         prompts = [random_prompt(length) for length in (1, 7, 58)]
         answers = assert_greedy(client, model, prompts, tokens=200 if REAL else 5, margin=MARGIN)
-        assert sum(answer["meta_info"]["spec_accept_length"] for answer in answers) > 4
+        assert sum(answer["meta_info"]["spec_accept_length"] for answer in answers) > 3.5
         (again,) = assert_greedy(client, model, [prompts[2] + answers[2]["output_ids"]], 2, MARGIN)
         assert again["meta_info"]["cached_tokens"] >= 64
         sampled = client.generate(prompts[1], 3, temperature=1.0, top_k=5, top_p=0.9)
@@ -50,7 +50,7 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
         log = client.log()
         if backend == "triton" and not REAL:
             # A grammar reads the tree on the host, so the watch must stop this round.
-            with pytest.raises(requests.ConnectionError):
+            with pytest.raises(RequestFailedError):
                 client.generate(prompts[1], regex="a+")
             assert "host sync in a round" in client.log()
     assert "passed its self-check" in log

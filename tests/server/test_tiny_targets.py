@@ -224,10 +224,11 @@ def test_aborted_requests_leave_their_neighbours_and_successors_alone(served):
             input_ids=random_prompt(30, events),
             sampling_params=dict(max_new_tokens=400, ignore_eos=True),
         )
-        lines = filter(None, served.client.post("/generate", **body, stream=True).iter_lines())
-        event = json.loads(next(itertools.islice(lines, events, None)).removeprefix(b"data: "))
-        served.client.post("/abort_request", rid=event["meta_info"]["id"])
-        return json.loads(list(lines)[-2].removeprefix(b"data: "))["meta_info"]["finish_reason"]["type"]
+        stream = served.client.http.stream(**body)
+        served.client.post(
+            "/abort_request", rid=next(itertools.islice(stream, events, None))["meta_info"]["id"]
+        )
+        return list(stream)[-1]["meta_info"]["finish_reason"]["type"]
 
     with ThreadPoolExecutor(4) as pool:
         endings = pool.map(abort_after, (1, 3, 6, 10))

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from sglang_ddtree.server import local_session, serve
+from sglang_ddtree import client
+from sglang_ddtree.server import serve
 
 
 def child_env():
@@ -18,28 +19,17 @@ def child_env():
 
 class Client:
     def __init__(self, url, folder):
-        self.url, self.folder = url, folder
+        self.url, self.folder, self.http = url, folder, client.Client(url)
 
     def post(self, path, **body):
-        response = local_session().post(
-            self.url + path, json=body, timeout=600, stream=body.get("stream", False)
-        )
-        assert response.ok, response.text
-        return response
+        return self.http.request(path, body)
 
     def generate(self, prompt, tokens=40, request=None, **sampling):
         """Greedy and past EOS unless `sampling` says otherwise; `request` holds other fields."""
         sampling = dict(temperature=0, max_new_tokens=tokens, ignore_eos=True) | sampling
-        body = {
-            "text" if isinstance(prompt, str) else "input_ids": prompt,
-            "sampling_params": sampling,
-        }
-        response = self.post("/generate", **body, **request or {})
-        if not (request or {}).get("stream"):
-            return response.json()
-        *events, done = (line.removeprefix(b"data: ") for line in response.iter_lines() if line)
-        assert done == b"[DONE]"
-        return json.loads(events[-1])
+        body = {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
+        body |= request or {}
+        return list(self.http.stream(**body))[-1] if body.get("stream") else self.http.generate(**body)
 
     def generate_all(self, cases):
         """Each case is the keyword arguments of `generate`; eight run at a time."""
@@ -47,7 +37,7 @@ class Client:
             return list(pool.map(lambda case: self.generate(**case), cases))
 
     def flush(self):
-        self.post("/flush_cache?timeout=30")
+        self.http.flush_cache()
 
     def log(self):
         return (self.folder / "server.log").read_text()

@@ -15,11 +15,11 @@ def activate() -> str | None:
     from sglang.srt import platforms
     from sglang.srt.environ import envs
 
-    from ddtree_patches import hooks
+    from ddtree_patches import releases
 
     others = [entry for entry in entry_points(group="sglang.srt.platforms") if entry.name != "ddtree"]
     if (
-        not hooks.sglang_is_supported()
+        not releases.is_supported()
         or (others and envs.SGLANG_PLATFORM.get() != "ddtree")
         or torch.cuda.is_available()
         or torch.accelerator.is_available()

@@ -12,7 +12,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from ddtree_patches import hooks
+from ddtree_patches import hooks, releases
 from ddtree_patches.cpu.linear import pack_weights
 
 BACKEND = "torch_native"
@@ -81,6 +81,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 @functools.cache
 def _install_hooks() -> None:
     """Once in the scheduler's process, where an error stops the server."""
+    releases.adapt("names")
+    releases.adapt("cpu")
     from ddtree_patches.cpu import attention, baselines, gdn, helpers
 
     attention.register()

@@ -14,24 +14,9 @@ from tests.support.pretend_gpu import server  # noqa: F401 (it installs the pret
 import sgl_kernel
 from sglang.kernels.ops import sampling
 from sglang.kernels.ops.speculative import uno_tree, verify_sampling
-from triton.runtime import interpreter
 
 from bench import kernels
 
-
-def _with_boolean_masks(name, position):
-    """In SGLang's convolution the interpreter makes an int32 of a broadcast comparison, then rejects it."""
-    real = getattr(interpreter.InterpreterBuilder, name)
-
-    def call(*args, **kwargs):
-        mask = interpreter.TensorHandle(args[position].data != 0, interpreter.tl.int1)
-        return real(*args[:position], mask, *args[position + 1 :], **kwargs)
-
-    setattr(interpreter.InterpreterBuilder, name, call)
-
-
-_with_boolean_masks("create_masked_load", 2)
-_with_boolean_masks("create_masked_store", 3)
 sampling.softmax = mock.create_autospec(sampling.softmax, side_effect=lambda logits, **_: logits.softmax(-1))
 verify_sampling.tree_speculative_sampling_target_only = mock.create_autospec(
     verify_sampling.tree_speculative_sampling_target_only

@@ -10,6 +10,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torchvision  # noqa: F401 (it must see the real torch)
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support.ahead_of_time import use_target
@@ -57,6 +58,17 @@ class _Generator(torch.Generator):
         pass
 
 
+def _with_boolean_masks(name, position):
+    """In SGLang's convolutions the interpreter makes an int32 of a broadcast comparison, then rejects it."""
+    real = getattr(interpreter.InterpreterBuilder, name)
+
+    def call(*args, **kwargs):
+        mask = interpreter.TensorHandle(args[position].data != 0, interpreter.tl.int1)
+        return real(*args[:position], mask, *args[position + 1 :], **kwargs)
+
+    setattr(interpreter.InterpreterBuilder, name, call)
+
+
 def install():
     answers = dict(
         is_available=True, device_count=1, current_device=0, is_bf16_supported=True,
@@ -98,6 +110,8 @@ def install():
 
     use_target(90)
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = _returning(None)
+    _with_boolean_masks("create_masked_load", 2)
+    _with_boolean_masks("create_masked_store", 3)
     run = InterpretedFunction.run
     InterpretedFunction.run = lambda kernel, *a, **k: graphs.launch(functools.partial(run, kernel), *a, **k)
     Placement().__enter__()
