@@ -77,7 +77,7 @@ def main() -> None:
             for temperature in options.temperature:
                 for concurrency in options.concurrency:
                     for name, prompts in sets.items():
-                        load = prompts[: 3 * concurrency + 3] if name == "mix" else prompts
+                        load = prompts[: 2 * concurrency + 4] if name == "mix" else prompts
                         figures = measure(client, load, concurrency, temperature)
                         record.add(
                             arm=arm, prompts=name, concurrency=concurrency, temperature=temperature, **figures

@@ -37,7 +37,8 @@ def draw(seen: dict[str, Any], decode: Callable[[int], str]) -> str:
         return row + (not children)
 
     rows = place(0, _EDGE, 0)
-    caption = f"{bonus - 1} drafts in one pass: {len(seen['path']) - 1} accepted (blue), then the target's own (green)"
+    accepted = len(seen["path"]) - 1
+    caption = f"{bonus - 1} drafts in one pass: {accepted} accepted (blue), then the target's own (green)"
     right = max(_EDGE + _CHARACTER * len(caption), *(box.x + box.width for box in boxes.values()))
     ordered = [boxes[node] for node in range(len(labels))]
     return pages.render(

@@ -165,7 +165,7 @@ def pick_token_torch(logits: torch.Tensor, law: Law | None, request: int, depth:
     """One node's token, from its logits [V]."""
     logits = load_logits_torch(logits)
     if law is None or law.top_ks[request] <= 1:
-        return int(logits.argmax())
+        return int(logits.cpu().numpy().argmax())
     temperature, top_k, top_p, min_p = (field[request].item() for field in law[:4])
     top = logits.max()
     weights = ((logits - top) / temperature).exp().double()

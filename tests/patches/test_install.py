@@ -33,7 +33,7 @@ metadata.version = lambda name: "1.1.0" if name == "sglang" else real(name)
 sys.argv[1:] = "--model-path {tiny("dense")[0]} --device cpu --speculative-algorithm DDTREE".split()
 runpy.run_module("sglang.launch_server", run_name="__main__")
 """)
-    assert "DDTREE cannot start: SGLang 1.1.0 is not supported. Install sglang==1.0.1" in result.stderr
+    assert "DDTREE cannot start: SGLang 1.1.0 is not supported. Install sglang==1.0.1 or" in result.stderr
 
 
 def test_with_a_gpu_the_plugin_only_adds_its_flags_and_name():

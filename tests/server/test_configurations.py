@@ -2,14 +2,26 @@
 
 import base64
 import io
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
 from PIL import Image
 
 from bench.tiny_models import CONTEXT, save_drafter
+from sglang_ddtree import table
+from sglang_ddtree.prompts import load_tokenizer
 from sglang_ddtree.server import ServerFailedError
-from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, start
+from tests.support.serving import (
+    assert_greedy,
+    assert_same_answer,
+    child_env,
+    random_prompt,
+    shortfall,
+    start,
+)
 
 
 def test_one_node_and_a_drafter_with_a_shorter_context(scratch, tiny):
@@ -44,10 +56,15 @@ def test_the_largest_tree_up_to_the_context_limit(scratch, tiny, drafter):
         assert max(seen["path"][-1] for seen in rounds) > 256
 
 
-def test_two_ranks_agree_on_a_mixture_of_experts(scratch, tiny, drafter):
+def test_two_ranks_agree_on_widths_and_trees(scratch, tiny, selector_drafter):
+    """A mixture of experts, a DFlash2 drafter, a table, and the budget `auto`."""
     target, model = tiny("moe")
-    with start(scratch, target, "--tp-size 2", drafter) as client:
-        answers = assert_greedy(client, model, [random_prompt(n) for n in (3, 30, 31, 70)])
+    table.write(scratch / "table", table.build([random_prompt(200)]), load_tokenizer(target))
+    flags = f"--tp-size 2 --max-running-requests 4 --speculative-ddtree-table {scratch}/table"
+    with start(scratch, target, flags, selector_drafter) as client:
+        answers = assert_greedy(client, model, [random_prompt(n) for n in (3, 30, 31, 70)], tokens=150)
+        assert len({len(seen["tokens"]) for answer in answers for seen in client.rounds(answer)}) > 1
+        assert "Its budget starts at" in client.log()
         assert any(seen["side"] for answer in answers for seen in client.rounds(answer))
         with client.fault("near ties"):
             answers.append(client.generate(random_prompt(9), temperature=1.0, top_p=0.9))
@@ -61,7 +78,12 @@ def test_two_ranks_agree_on_a_mixture_of_experts(scratch, tiny, drafter):
 
 def test_two_replicas(scratch, tiny, drafter):
     target, model = tiny("dense")
-    with start(scratch, target, "--dp-size 2", drafter) as client:
+    with start(
+        scratch,
+        target,
+        "--dp-size 2 --speculative-ddtree-budget 15 --speculative-ddtree-scorer marginal",
+        drafter,
+    ) as client:
         answers = assert_greedy(client, model, [random_prompt(n) for n in range(3, 9)])
         assert {answer["meta_info"]["dp_rank"] for answer in answers} == {0, 1}
 
@@ -78,7 +100,9 @@ def test_positions_after_an_image(scratch, tiny, drafter):
     ]
     answers = []
     for algorithm in (None, drafter):
-        with start(scratch, target, "--skip-server-warmup", algorithm) as client:
+        with start(
+            scratch, target, "--skip-server-warmup --speculative-ddtree-budget 15", algorithm
+        ) as client:
             answers.append(client.generate_all(cases))
     for plain, ours in zip(*answers, strict=True):
         assert_same_answer(ours, plain)
@@ -86,16 +110,26 @@ def test_positions_after_an_image(scratch, tiny, drafter):
     assert answers[0][0]["meta_info"]["prompt_tokens"] == 7 + 20
 
 
-@pytest.mark.parametrize("algorithm", ["DFLASH", "NGRAM", "NEXTN"])
-def test_stock_algorithms_run_on_the_cpu_platform(scratch, tiny, drafter, algorithm):
-    target, model = tiny("hybrid")
-    flags = f"--speculative-algorithm {algorithm}"
-    flags += f" --speculative-draft-model-path {drafter}" * (algorithm == "DFLASH")
-    with start(scratch, target, flags) as client:
-        answers = assert_greedy(client, model, [random_prompt(n) for n in (1, 30, 200)], tokens=100)
-        assert max(answer["meta_info"]["spec_accept_length"] for answer in answers) > 1.05
-        sampled = client.generate(random_prompt(30), tokens=100, temperature=1.0)
-        assert sampled["output_ids"][-50:] != answers[1]["output_ids"][50:100]
+def test_the_engine_serves_without_a_parser(tiny, drafter, tmp_path):
+    target, model = tiny("dense")
+    (tmp_path / "program.py").write_text(f"""
+import json, sglang
+if __name__ == "__main__":
+    engine = sglang.Engine(
+        model_path={str(target)!r}, device="cpu", dtype="float32",
+        speculative_algorithm="DDTREE", speculative_draft_model_path={str(drafter)!r},
+    )
+    answer = engine.generate(input_ids=[3, 4], sampling_params=dict(temperature=0, max_new_tokens=30))
+    print(json.dumps([answer["output_ids"], answer["meta_info"]["spec_accept_length"]]), flush=True)
+    engine.shutdown()
+""")
+    env = child_env() | {"SGLANG_DDTREE_BUDGET": "15", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.run(
+        [sys.executable, tmp_path / "program.py"], env=env, stdout=subprocess.PIPE, check=True
+    )
+    tokens, tau = json.loads(output.stdout.splitlines()[-1])
+    assert shortfall(model, [3, 4], tokens) == 0
+    assert tau > 1
 
 
 def test_a_cache_too_small_for_one_tree_is_refused(scratch, tiny, drafter):

@@ -5,15 +5,17 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench import served
+from bench import public, served
+from sglang_ddtree import cli
 from sglang_ddtree.demo_model import DRAFTER, chat_prompts, download_target
-from tests.support.serving import assert_greedy, child_env, start
+from tests.support.serving import assert_greedy, child_env, command_line, start
 
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"
 FLAGS = "--tool-call-parser qwen --reasoning-parser qwen3 --speculative-ddtree-budget 31"
@@ -104,6 +106,17 @@ class TestInFp32:
         parts = [chunk.choices[0].delta.content or "" for chunk in chat(client, stream=True) if chunk.choices]
         assert "".join(parts) == plain["chat"][0]
 
+    def test_ab_measures_running_servers(self, client, tmp_path):
+        urls = [f"{name}={client.url}" for name in ("mtp", "ddtree")]
+        sizes = "--count 2 --max-tokens 12 --concurrency 1 --repeats 2"
+        cli.main(["ab", "--url", *urls, *sizes.split(), "--out", str(tmp_path)])
+        summary = json.loads((tmp_path / "results.json").read_text())["summary"]
+        assert [(row["arm"], row["baseline"], row["tau"] > 1) for row in summary["rows"]] == [
+            ("mtp", "mtp", True),
+            ("ddtree", "mtp", True),
+        ]
+        assert "2 of 2 greedy answers equal mtp's" in summary["agreements"][1]["text"]
+
     def test_sglangs_serving_benchmark_runs(self, client, target, tmp_path):
         flags = (
             f"--backend sglang --base-url {client.url} --model {target} --output-file {tmp_path}/result.jsonl"
@@ -127,18 +140,18 @@ def test_bf16_passes_the_self_check_and_reaches_the_drafters_tau(scratch, target
         ]
         if not PROMPTS.exists():
             pytest.skip("the public prompt sets are not beside the checkout")
-        # Over all 32 questions the offline replay gives 3.07, and the chain 2.19.
-        prompts = chat_prompts(target, served.questions(PROMPTS)["gsm8k"][:8])
-        assert served.measure(client.url, prompts)["tau"] > 2.7
+        # The marginal scorer gives about 3.2.
+        prompts = chat_prompts(target, public.questions(PROMPTS)["gsm8k"][:8])
+        assert served.measure(client.http, prompts)["tau"] > 3.8
 
 
-def test_the_demo_streams_an_answer_and_reports_its_speed():
-    command = [Path(sys.executable).with_name("sglang-ddtree"), "demo", "--max-tokens", "40"]
-    output = subprocess.run(command, env=child_env(), capture_output=True, text=True, check=True).stdout
+def test_the_demo_streams_an_answer_reports_its_speed_and_draws_a_tree(tmp_path):
+    output = command_line("demo", "--max-tokens", "40", "--draw", "tree.svg", cwd=tmp_path, check=True).stdout
+    assert len(ElementTree.parse(tmp_path / "tree.svg").findall("{*}path[@stroke='#0b6bcb']")) > 1
     per_round = re.search(
         r"rolls.*\n\n40 tokens in \d+ rounds, ([\d.]+) tokens per round, [\d.]+ tok/s", output, re.S
     )
     assert float(per_round[1]) > 1.5
-    refused = subprocess.run([*command, "--budget", "900"], capture_output=True, text=True)
+    refused = command_line("demo", "--budget", "900")
     assert refused.returncode == 1
     assert refused.stderr.startswith("DDTREE cannot start: the budget is '900'")

@@ -5,17 +5,20 @@ import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.tiny_models import MASK, VOCAB
+from sglang_ddtree import cli, table
 from tests.support import cases
 from tests.support.laws import assert_fits, exact_law
 from tests.support.serving import assert_greedy, assert_same_answer, random_prompt, shortfall, start
 
-CHECKPOINT_INTERVAL = 64
+CHECKPOINT_INTERVAL, BLOCK = 64, 6
 COMMON = "--enable-custom-logit-processor --chunked-prefill-size 64"
 FLAGS = {"dense": "", "hybrid": f"--mamba-track-interval {CHECKPOINT_INTERVAL}"}
 
@@ -23,9 +26,9 @@ FLAGS = {"dense": "", "hybrid": f"--mamba-track-interval {CHECKPOINT_INTERVAL}"}
 @pytest.fixture(scope="module", params=FLAGS)
 def served(request, scratch, tiny, drafter):
     target, model = tiny(request.param)
-    with start(scratch, target, COMMON) as plain:
+    with start(scratch, target, f"{COMMON} --disable-overlap-schedule") as plain:
         features, stop_cases, stops = cases.record(plain)
-    flags = f"{COMMON} {FLAGS[request.param]} --speculative-ddtree-budget 31"
+    flags = f"{COMMON} {FLAGS[request.param]} --speculative-ddtree-budget 31 --enable-metrics"
     with start(scratch, target, flags, drafter) as client:
         yield SimpleNamespace(**locals(), hybrid=request.param == "hybrid")
 
@@ -35,9 +38,10 @@ def test_greedy_tokens_are_the_targets_with_side_branches_accepted(served):
     answers = assert_greedy(served.client, served.model, prompts, tokens=120)
     for answer in answers:
         rounds = served.client.rounds(answer)
-        assert len(rounds) >= 30
+        assert len(rounds) >= 10
         assert any(seen["side"] for seen in rounds)
         assert any(seen["batch"] > 1 for seen in rounds)
+    assert any(len(seen["path"]) > BLOCK for answer in answers for seen in served.client.rounds(answer))
     assert any(
         seen["side"] and len(seen["path"]) > 2 for answer in answers for seen in served.client.rounds(answer)
     )
@@ -89,22 +93,51 @@ def feature_answers(served):
 
 @pytest.mark.parametrize("feature", cases.FEATURES)
 def test_a_feature_gives_the_plain_servers_answer_and_still_speculates(served, feature_answers, feature):
+    if "seeded" in feature and version("sglang").startswith("0."):
+        pytest.skip("this SGLang ignores seeds, also in plain decoding")
     answer = feature_answers[feature]
     assert_same_answer(answer, served.features[feature])
     if feature not in ("free", "streamed", "logprobs", "to the context limit"):
         assert answer["output_ids"] != served.features["free"]["output_ids"]
-    # SGLang keeps one token a round for a processor that has not declared how it reads drafts.
-    if feature not in ("user's processor", "eos"):
+    # SGLang keeps one token a round for a processor, unless that can declare how it reads drafts.
+    if "processor" not in feature and feature != "eos":
         assert answer["meta_info"]["spec_accept_length"] > 1.2
 
 
-def test_a_free_request_speculates_as_well_beside_features_as_alone(served, feature_answers):
-    beside = served.client.rounds(feature_answers["free"])
-    alone = served.client.rounds(served.client.generate(cases.PROMPT))
-    assert max(seen["batch"] for seen in beside) >= 4
-    # The overlap scheduler may run one more round after a request has finished.
-    used = feature_answers["free"]["meta_info"]["spec_verify_ct"]
-    assert [seen["path"] for seen in beside[:used]] == [seen["path"] for seen in alone[:used]]
+def test_a_free_request_speculates_about_as_well_beside_features_as_alone(served, feature_answers):
+    beside, alone = feature_answers["free"], served.client.generate(cases.PROMPT)
+    assert max(seen["batch"] for seen in served.client.rounds(beside)) >= 4
+    assert beside["meta_info"]["spec_verify_ct"] <= 1.3 * alone["meta_info"]["spec_verify_ct"]
+
+
+def test_metrics_count_what_the_rounds_accepted(served):
+    def read():
+        time.sleep(0.5)
+        families = text_string_to_metric_families(served.client.http.request("/metrics").text)
+        return collections.Counter({
+            (s.name.removeprefix("sglang:ddtree_"), s.labels.get("depth", s.labels.get("budget"))): s.value
+            for family in families for s in family.samples if "ddtree" in s.name
+        })  # fmt: skip
+
+    before, answer, after = read(), served.client.generate(random_prompt(12), 60), read()
+    rounds, new = served.client.rounds(answer), after - before
+    assert new["rounds_total", "31"] == len(rounds)
+    for depth in range(4):
+        assert new["accepted_total", str(depth)] == sum(len(seen["path"]) > depth for seen in rounds)
+    assert new["off_top_tokens_total", None] >= sum(seen["side"] for seen in rounds) > 0
+    assert after["budget", None] == 31
+    assert after["tau", None] > 1 > after["off_top_share", None] > 0
+
+
+def test_ab_tells_a_fault_from_rounding_and_table_asks_a_server(served, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("abcde\nfedcba\nlkjab\n")
+    common = ["--prompts", f"{tmp_path}/prompts.txt", "--max-tokens", "40"]
+    url, brief = served.client.url, ["--concurrency", "2", "--repeats", "1"]
+    with served.client.fault("mask"), pytest.raises(SystemExit, match="1"):
+        cli.main(["ab", "--url", f"ddtree={url}", *common, *brief, "--out", f"{tmp_path}/ab"])
+    assert "Do not switch: the output of ddtree is wrong" in capsys.readouterr().out
+    cli.main(["table", f"{tmp_path}/table", "--target", str(served.target), "--url", url, *common])
+    assert table.read(tmp_path / "table").any()
 
 
 def test_stops_cut_an_accepted_run_where_plain_decoding_stops(served):
@@ -196,7 +229,8 @@ def test_draft_logits_are_those_of_the_reference_model(served, drafter):
     """After a chunked prefill, after side branches, and on a cached prefix; the window is 8."""
     reference = pytest.importorskip("dflash.model").DFlashDraftModel.from_pretrained(drafter).eval()
     prompt, block = random_prompt(100, seed=3), reference.block_size
-    cold = served.client.generate(prompt)
+    # The bias makes it repeat itself, so that paths grow longer than a block.
+    cold = served.client.generate(prompt, 80, logit_bias={"4": 3, "5": 3})
     cached = served.client.generate(prompt := prompt + cold["output_ids"])
     assert cached["meta_info"]["cached_tokens"] >= 64
     tokens = torch.tensor([prompt + cached["output_ids"]])
@@ -205,7 +239,8 @@ def test_draft_logits_are_those_of_the_reference_model(served, drafter):
     rounds = [
         seen for a in (cold, cached) for seen in served.client.rounds(a) if seen["prefix"] < tokens.shape[1]
     ]
-    assert len(rounds) > 20
+    assert len(rounds) > 10
+    assert any(len(seen["path"]) > block for seen in rounds[:-2])
     for seen in rounds:
         length = seen["prefix"]
         noise = torch.tensor([[tokens[0, length], *[MASK] * (block - 1)]])

@@ -3,13 +3,18 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 from sglang_ddtree import client
 from sglang_ddtree.server import serve
+
+SCRIPT = Path(sys.executable).with_name("sglang-ddtree")
 
 
 def child_env():
@@ -69,7 +74,8 @@ def start(scratch, target, flags="", drafter=None, launcher=None, gpu=False, **e
     arguments = ["--model-path", target, "--random-seed", "0"]
     if not gpu:
         arguments += ["--device", "cpu", "--dtype", "float32"]
-        env["CUDA_VISIBLE_DEVICES"] = ""
+        # The scheduler then overlaps as it does on a GPU.
+        env |= {"CUDA_VISIBLE_DEVICES": "", "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": "0"}
     if drafter:
         arguments += [
             "--speculative-algorithm",
@@ -88,6 +94,11 @@ def start(scratch, target, flags="", drafter=None, launcher=None, gpu=False, **e
         launcher=launcher or ("tests.support.probed_server" if drafter else "sglang.launch_server"),
     ) as url:
         yield Client(url, folder)
+
+
+def command_line(*words, **options):
+    """Runs `sglang-ddtree`."""
+    return subprocess.run([SCRIPT, *words], env=child_env(), capture_output=True, text=True, **options)
 
 
 def random_prompt(length, seed=0, below=12):

@@ -4,6 +4,7 @@ It is out-of-tree, so SGLang takes its plain PyTorch branches rather than its CP
 """
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         add_draft_attention_backend_choices([BACKEND])
         envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)
+        # Nothing overlaps on a CPU, so a first token would only wait for the next round.
+        os.environ.setdefault("SGLANG_DISABLE_OVERLAP_AFTER_PREFILL", "1")
         # SGLang compiles small helpers at their first call, which would stall a request on g++.
         torch.compiler.set_stance("force_eager")
         # SGLang calls these two on any device, and torch's need a GPU.

@@ -48,6 +48,12 @@ def _with_overlap(*args: Any, **kwargs: Any) -> tuple[tuple, dict]:
     return args, kwargs if len(args) > 6 else {"enable_overlap": False} | kwargs
 
 
+def _unrounded_embeddings(arguments: dict, runner: Any, batch: Any, *_: Any, **__: Any) -> dict:
+    """SGLang rounds given embeddings to bf16, whatever the drafter's dtype."""
+    keep = runner.is_draft_worker and "input_embeds" in arguments
+    return arguments | {"input_embeds": batch.input_embeds} if keep else arguments
+
+
 def _reserve_for_widest(requests: Any, *, reserve: int, page_size: int) -> tuple[tuple, dict]:
     return (requests,), {"reserve": get_alloc_reserve_per_decode(), "page_size": page_size}
 
@@ -71,6 +77,10 @@ _HOOKS: hooks.Hooks = {
         side_stream_done=None, kv_weight_version_record=None
     ),
     _SRT + "managers.schedule_batch.ScheduleBatch.init_new": (HookType.BEFORE, _with_overlap),
+    _SRT + "model_executor.model_runner.ModelRunner._extend_forward_kwargs": (
+        HookType.AFTER,
+        _unrounded_embeddings,
+    ),
     _SRT + "speculative.dflash_info.DFlashVerifyInput.__init__": _renaming(iteration_ids="kv_loc_plan"),
     _SRT + "speculative.spec_sampling_mask.SpeculativeSamplingMaskCapture.build_output": _renaming(
         accept_tokens="out_tokens", accept_lens="commit_lens"
