@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("prompts", type=Path, help="the folder of public sets; see bench/public.py")
     parser.add_argument("out", type=Path)
     parser.add_argument("--drafter", type=Path, default=DRAFTER)
+    parser.add_argument("--only", nargs="+", metavar="WORKLOAD")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -64,6 +65,8 @@ def main() -> None:
     workloads += [("edits", file_edits(options.prompts), 0.0)]
     workloads += [("sampled", [text for texts in reported.values() for text in texts[::2]], 0.7)]
     for name, texts, temperature in workloads:
+        if options.only and name not in options.only:
+            continue
         prompts = chat_prompts(download_target(), texts)
         answers = transcribe(target, prompts, settings.layer_ids, _NEW_TOKENS, temperature)
         recordings = [draft(drafter, target, text) for text in answers if len(text.hidden) > text.prompt_len]

@@ -38,8 +38,7 @@ class DDTree(CustomSpecAlgo):
 
 
 def _worker_class(_: Any) -> type:
-    for stage in ("arguments", "names", "worker"):
-        releases.adapt(stage)
+    releases.adapt_for_worker()
     from ddtree_patches import gdn_memory, graphs, seeds, startup
     from sglang_ddtree.worker import DDTreeWorker
 

@@ -72,4 +72,5 @@ def measure(client: Client, work: Workload, arm: Arm, advance: Callable[[], None
         answers = list(ask_all(client, checked, concurrency, **sampling | {"temperature": 0}))
     arm.greedy_answers = [answer.tokens for answer in answers[:_CHECKED]]
     client.flush_cache()
+    arm.in_fp32 = client.request("/server_info").json().get("dtype") in ("float", "float32")
     arm.margin = max(margin_of(client, *pair) for pair in zip(checked, arm.greedy_answers, strict=True))

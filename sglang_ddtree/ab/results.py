@@ -26,6 +26,7 @@ class Arm:
     runs: list[Run] = dataclasses.field(default_factory=list)
     greedy_answers: list[list[int]] = dataclasses.field(default_factory=list)
     margin: float | None = None
+    in_fp32: bool = False
 
     @property
     def kind(self) -> str:

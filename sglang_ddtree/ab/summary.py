@@ -8,7 +8,7 @@ import numpy as np
 from sglang_ddtree.ab.results import Arm, Results
 
 # Sound servers in bf16 have stayed under 0.5, and faulty ones have reached 29.
-_ROUNDING_MARGIN, _TIMES_PLAIN = 1.0, 3
+_ROUNDING_MARGIN, _FP32_MARGIN, _TIMES_PLAIN = 1.0, 0.01, 3
 _RESAMPLES = 2000
 
 
@@ -95,9 +95,7 @@ def _agreements(results: Results) -> list[Agreement]:
     checked = [arm for arm in results.arms if arm.margin is not None]
     reference = max(checked, key=lambda arm: (arm.kind == "plain", arm.kind != "ddtree"), default=None)
     # Coarse quantization widens every margin, which plain decoding then shows.
-    allowed = max(
-        [_ROUNDING_MARGIN] + [_TIMES_PLAIN * (arm.margin or 0) for arm in checked if arm.kind == "plain"]
-    )
+    allowed = max([0.0] + [_TIMES_PLAIN * (arm.margin or 0) for arm in checked if arm.kind == "plain"])
     found = []
     for arm in results.arms:
         if arm.margin is None or reference is None:
@@ -110,7 +108,7 @@ def _agreements(results: Results) -> list[Agreement]:
             else f"{same} of {len(arm.greedy_answers)} greedy answers equal {reference.name}'s. "
         )
         text += f"A token trails the best by at most {arm.margin:.2f}, which is "
-        sound = arm.margin <= allowed
+        sound = arm.margin <= max(allowed, _FP32_MARGIN if arm.in_fp32 else _ROUNDING_MARGIN)
         found.append(Agreement(arm.name, sound, text + ("rounding." if sound else "a FAULT, not rounding.")))
     return found
 
@@ -139,6 +137,12 @@ def _verdict(rows: list[Row], ours: list[Agreement], has_mtp: bool) -> tuple[str
     else:
         advice = "Switch to DDTREE"
     note = "" if has_mtp else " MTP was not measured."
+    for ours_at in own:
+        rival = max(
+            (row for row in rows if row.concurrency == ours_at.concurrency), key=lambda row: row.ratio
+        )
+        if rival.arm not in (ours_at.arm, rival.baseline):
+            note += f" At concurrency {rival.concurrency}, {rival.arm} was the fastest ({rival.ratio:.2f}x)."
     return f"{advice}. It runs at {figures}.{note}", own[0].arm if faster else None
 
 

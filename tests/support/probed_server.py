@@ -130,7 +130,7 @@ def probe_memory(scheduler):
         facts = dict(
             state_class=type(states).__name__,
             allocated=sum(part.nbytes for part in runner.attn_backend.saved),
-            planned=runner.kv_cache_configurator.extra_mamba_cache_bytes_per_request_row,
+            planned=getattr(runner.kv_cache_configurator, "extra_mamba_cache_bytes_per_request_row", None),
             requests=runner.max_running_requests,
         )
         (FOLDER / "memory.json").write_text(json.dumps(facts))

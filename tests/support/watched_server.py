@@ -18,6 +18,10 @@ def _no_real_syncs(_where):
 def watch_rounds(forbid_syncs):
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    from ddtree_patches import releases
+
+    releases.adapt_for_worker()
+
     def watch(forward, worker, batch, *args, **kwargs):
         if not batch.forward_mode.is_decode():
             return forward(worker, batch, *args, **kwargs)

@@ -7,7 +7,6 @@ newest's names. Retired by: dropping the older release, and with it its folder.
 import functools
 import importlib
 from importlib.metadata import version
-from typing import Any
 
 from packaging.version import Version
 
@@ -23,8 +22,14 @@ def is_supported() -> bool:
     return installed() in ADAPTERS
 
 
+def adapt_for_worker() -> None:
+    """This must precede any import of the worker."""
+    for stage in ("arguments", "names", "worker"):
+        adapt(stage)
+
+
 @functools.cache
-def adapt(stage: str) -> Any:
+def adapt(stage: str) -> None:
     """Run a stage of the installed release's adapter, once: `arguments`, `names`, `worker` or `cpu`."""
     if adapter := ADAPTERS[installed()]:
         importlib.import_module(f"{__name__}.{adapter}.{stage}").install()

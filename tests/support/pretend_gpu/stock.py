@@ -1,11 +1,12 @@
 """What the pretend GPU changes in SGLang, and how it watches a round."""
 
+import pkgutil
+
 from sglang.srt.plugins.hook_registry import HookType
 
 from ddtree_kernels import attention
 from ddtree_patches import hooks
 from ddtree_patches.cpu.gdn import TorchGDN
-from sglang_ddtree import costs, widths
 from tests.support.pretend_gpu.device import forbid_syncs
 from tests.support.watched_server import watch_rounds
 
@@ -27,9 +28,19 @@ _REPLACED = {
 }
 
 
+def _exists(name):
+    try:
+        return pkgutil.resolve_name(name) is not None
+    except AttributeError:
+        return False
+
+
 def install():
+    watch_rounds(forbid_syncs)
+    from sglang_ddtree import costs, widths
+
     attention._PROGRAMS = 8  # the interpreter runs programs one after another
     # Two widths, timed briefly.
     widths._AUTO["cuda"], costs._PASSES = (6, 12), range(1, 2)
-    watch_rounds(forbid_syncs)
-    hooks.apply({name: (HookType.REPLACE, new) for name, new in _REPLACED.items()})
+    # The previous release lacks some of these.
+    hooks.apply({name: (HookType.REPLACE, new) for name, new in _REPLACED.items() if _exists(name)})
