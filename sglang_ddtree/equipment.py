@@ -77,16 +77,18 @@ class EquippedHost(DFlashHost):
         # A round can leave one checkpoint of recurrent state, so a path must not cross two.
         return Mixed(sizes, table.read(path) if path else None, get_exec().mamba.mamba_track_interval)
 
+    def _capture_other_widths(self) -> None:
+        """SGLang has captured the base width's graphs."""
+        base = self.model_runner.decode_cuda_graph_runner
+        self.graphs = {self.widths.base: base}
+        for nodes in self.widths.every:
+            if nodes not in self.graphs and self.widths.graphed(nodes, base.capture_bs, self.capacity):
+                self.graphs[nodes] = graphs = self.capture_target(nodes)
+                logger.info("DDTREE captured budget %d at batch sizes %s.", nodes - 1, graphs.capture_bs)
+
     def init_cuda_graphs(self) -> None:
-        """SGLang has captured the base width's graphs by now."""
-        if (base := self.model_runner.decode_cuda_graph_runner) is not None and self.device != "cpu":
-            self.graphs[self.nodes] = base
-            for nodes in self.widths.every:
-                if nodes != self.nodes and self.widths.graphed(nodes, base.capture_bs, self.capacity):
-                    self.graphs[nodes] = self.capture_target(nodes)
-                    logger.info(
-                        "DDTREE captured budget %d at batches %s.", nodes - 1, self.graphs[nodes].capture_bs
-                    )
+        if self.device != "cpu" and self.model_runner.decode_cuda_graph_runner is not None:
+            self._capture_other_widths()
         self.fed_blocks = sorted(
             {
                 bs * self.scorer.longest_path(nodes) // self.block_size
@@ -111,11 +113,14 @@ class EquippedHost(DFlashHost):
         return padded or dict.fromkeys(self.widths.fitting(bs, self.capacity), bs)
 
     def use_width(self, nodes: int) -> None:
+        runner = self.model_runner
+        if self.graphs and runner.decode_cuda_graph_runner not in self.graphs.values():
+            self._capture_other_widths()  # SGLang has captured anew, after an update of the weights
+        if nodes in self.graphs:
+            runner.decode_cuda_graph_runner = self.graphs[nodes]
         if nodes != self.nodes:
             self.nodes = nodes
             self.draft_tail.limit(self.trees[nodes])
-            if nodes in self.graphs:
-                self.model_runner.decode_cuda_graph_runner = self.graphs[nodes]
 
     def forget_rounds(self) -> None:
         self.scorer.reset()

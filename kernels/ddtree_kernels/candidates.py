@@ -114,7 +114,12 @@ def top_candidates(logits: torch.Tensor, k: int) -> Candidates:
 
 def top_candidates_torch(logits: torch.Tensor, k: int) -> Candidates:
     logits = load_logits_torch(logits)
-    best, tokens = logits.topk(k)
+    # As in the kernel, the k best lie in the k tiles with the highest peaks.
+    tile = math.gcd(logits.shape[1], 64)
+    tiles = logits.unflatten(1, (-1, tile))
+    kept = tiles.amax(2).topk(min(k, tiles.shape[1])).indices
+    best, places = tiles.gather(1, kept[..., None].expand(-1, -1, tile)).flatten(1).topk(k)
+    tokens = kept.gather(1, places // tile) * tile + places % tile
     top = best[:, :1]
     log_totals = logits.sub_(top).exp_().sum(1, keepdim=True).log()
     return Candidates(tokens, best - top - log_totals, (top + log_totals)[:, 0])

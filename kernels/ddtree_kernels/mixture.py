@@ -181,6 +181,7 @@ def _grow_kernel(
             )
             history = tl.where(back == 0, token + 1, older)
             offers = tl.where(taken, -1.0, offers)
+            tl.debug_barrier()  # warps that hold copies of the row must have read it
             tl.store(offers_ptr + at, offers, taken)
             best_offers = tl.where(nodes == parent, tl.max(offers), best_offers)
 

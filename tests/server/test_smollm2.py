@@ -20,6 +20,7 @@ from tests.support.serving import assert_greedy, child_env, command_line, start
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"
 FLAGS = "--tool-call-parser qwen --reasoning-parser qwen3 --speculative-ddtree-budget 31"
 FLAGS += " --constrained-json-disable-any-whitespace"
+CORES = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 12}, "age": {"enum": [30, 31, 32]}},
@@ -77,12 +78,12 @@ def target():
 class TestInFp32:
     @pytest.fixture(scope="class")
     def plain(self, scratch, target):
-        with start(scratch, target, FLAGS) as client:
+        with start(scratch, target, FLAGS, **CORES) as client:
             return {name: essence(chat(client, **options)) for name, options in CHATS.items()}
 
     @pytest.fixture(scope="class")
     def client(self, scratch, target, plain):
-        with start(scratch, target, FLAGS, DRAFTER) as client:
+        with start(scratch, target, FLAGS, DRAFTER, **CORES) as client:
             yield client
 
     def test_greedy_tokens_are_the_targets(self, client, target):
@@ -131,7 +132,7 @@ class TestInFp32:
 
 
 def test_bf16_passes_the_self_check_and_reaches_the_drafters_tau(scratch, target):
-    with start(scratch, target, f"{FLAGS} --dtype bfloat16", DRAFTER) as client:
+    with start(scratch, target, f"{FLAGS} --dtype bfloat16", DRAFTER, **CORES) as client:
         verdicts = client.self_check_verdicts()
         assert [fault for fault, verdict in verdicts.items() if verdict == "passed"] == [
             "state",

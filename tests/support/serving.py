@@ -18,8 +18,10 @@ SCRIPT = Path(sys.executable).with_name("sglang-ddtree")
 
 
 def child_env():
-    """This environment without the Triton interpreter, which only the tests' own process uses."""
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    """Without the Triton interpreter, which only the tests' own process uses; a tiny model needs one core."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {
+        "OMP_NUM_THREADS": "1"
+    }
 
 
 class Client:
