@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sglang_ddtree.drafters.admission import require_config
 from sglang_ddtree.errors import UserError
 from sglang_ddtree.settings import ALGORITHM, BUDGET, CUDA_BACKENDS
 
@@ -70,7 +71,9 @@ class ServerFlags(NamedTuple):
                 found.backends[name] = values
             else:
                 found.shared[name] = values
-        found.drafted.update(_group([_DRAFTER, drafter]) if drafter else {})
+        if drafter:
+            require_config(drafter, found.model)
+            found.drafted.update(_group([_DRAFTER, drafter]))
         return found
 
     @property

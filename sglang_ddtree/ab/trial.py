@@ -91,7 +91,6 @@ def run_trial(options: argparse.Namespace) -> None:
         with progress_bars() as bars:
             for arm in arms:
                 bar = bars.add_task(f"{arm.name}: starting", total=work.requests())
-
                 advance = functools.partial(bars.update, bar, advance=1, description=arm.name)
                 try:
                     with _reach(arm, folder) as client:
