@@ -120,7 +120,7 @@ def save_drafter(folder: Path, head_dim: int = 16, selector: bool = False, **ove
     """In z-lab's format, with one sliding-window layer and one full one; DFlash2 if it has a selector."""
     torch.manual_seed(1)
     found = Architecture(2, 64, 4, 2, head_dim, 128, 2)
-    config = _COMMON | dict(
+    config: dict[str, Any] = _COMMON | dict(
         architectures=["DFlashDraftModel"], model_type="qwen3", num_hidden_layers=2, head_dim=head_dim,
         layer_types=["sliding_attention", "full_attention"], use_sliding_window=True, sliding_window=8,
         rope_theta=1e4, rms_norm_eps=1e-6, hidden_act="silu", attention_bias=False, dtype="float32",

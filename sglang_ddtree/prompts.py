@@ -21,11 +21,14 @@ PUBLIC = {
 }
 _SHAREGPT_ROLES = {
     "human": "user",
+    "function_call": "assistant",
+    "observation": "tool",
     "gpt": "assistant",
     "chatgpt": "assistant",
     "bing": "assistant",
     "bard": "assistant",
 }
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _LAYOUTS = 'Give each record as a string, or as an object with "messages", "conversations" or "prompt"'
 
 
@@ -65,16 +68,18 @@ def _parse(text: str, place: str) -> Any:
 
 
 def _message(turn: Any, place: str) -> dict[str, Any]:
-    if isinstance(turn, dict) and "from" in turn:
+    if shared := isinstance(turn, dict) and "from" in turn:
         turn = {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-        raise UserError(f"{place} has a message without a role", _LAYOUTS)
+    if not isinstance(turn, dict) or (role := str(turn.get("role")).strip().lower()) not in _ROLES:
+        raise UserError(f"{place} has a message without a role", f"Use one of {', '.join(_ROLES)}")
     content = turn.get("content") or ""
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str):
         raise UserError(f"{place} has a message that is not text", "Use prompts of text alone")
-    return turn | {"content": content}
+    if role == "user" and not content and not shared:  # published ShareGPT files have empty turns
+        raise UserError(f"{place} has a question without content", "Fill it in, or remove the record")
+    return turn | {"role": role, "content": content}
 
 
 def chat_of(record: Any, place: str) -> Chat:

@@ -57,7 +57,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     target, config = load_target(), json.loads((options.drafter / "config.json").read_bytes())
-    settings = Settings(**{"window": 1} | read_settings(config))
+    settings = Settings(**dict[str, Any](window=1) | read_settings(config))
     drafter = Drafter(load_file(options.drafter / "model.safetensors", str(target.device)), settings)
     reported = questions(options.prompts)
     workloads = [("tuning", training_questions(options.prompts, 24, seed=1), 0.0)]

@@ -17,7 +17,7 @@ _PER_HARD_TOKEN, _PER_LEVEL, _NOISE, _TAIL = 1.6, 0.08, 1.0, 1.7
 
 def _hard(text: Recording) -> np.ndarray:
     """For each token of the answer after its first."""
-    tokens, followers, hard = text.prompt + text.answer, {}, []
+    tokens, followers, hard = text.prompt + text.answer, dict[tuple, int](), []
     for at in range(2, len(tokens)):
         context, drafted = tuple(tokens[at - 2 : at]), at - len(text.prompt) - 1
         if drafted >= 0:

@@ -16,13 +16,13 @@ class Workload(NamedTuple):
     prompts: list[list[int]]
     warm_up: list[int]
     concurrencies: list[int]
-    count: int
+    prompts_in_run: int
     repeats: int
     max_tokens: int
     temperature: float
 
     def prompts_at(self, concurrency: int) -> list[list[int]]:
-        count = max(min(self.count, len(self.prompts)), 2 * concurrency)
+        count = max(min(self.prompts_in_run, len(self.prompts)), 2 * concurrency)
         return list(itertools.islice(itertools.cycle(self.prompts), count))
 
     def requests(self) -> int:

@@ -82,7 +82,7 @@ def write_config(
 ) -> dict[str, Any]:
     """A config in z-lab's layout, keeping whatever else `given` says; `target` is flattened."""
     given, sizes = as_z_lab(given), found.config()
-    nested = {name: value for name in _NESTED if (value := sizes.pop(name))}
+    nested: dict[str, Any] = {name: value for name in _NESTED if (value := sizes.pop(name))}
     if found.selector_rank:
         nested["selector_top_k"] = _SELECTOR_TOP_K
     nested |= (given.get("dflash_config") or {}) | {

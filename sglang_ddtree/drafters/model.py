@@ -86,9 +86,8 @@ class Drafter:
             for name, inputs in (("q", x.flatten(1, 2)), ("k", both), ("v", both))
         )
         q, k = self.rotate(self.norm(at + "q_norm", q), own), self.rotate(self.norm(at + "k_norm", k), every)
-        outputs = functional.scaled_dot_product_attention(
-            *(heads.to(v.dtype).transpose(1, 2) for heads in (q, k, v)), visible[:, None], enable_gqa=True
-        )
+        q, k, v = q.to(v.dtype).transpose(1, 2), k.to(v.dtype).transpose(1, 2), v.transpose(1, 2)
+        outputs = functional.scaled_dot_product_attention(q, k, v, visible[:, None], enable_gqa=True)
         return self.linear(at + "o_proj", outputs.transpose(1, 2).reshape(bs, count, block, -1))
 
     def rotate(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,7 @@ def test_help_loads_no_heavy_library():
     [
         ASK["content"],
         {"prompt": ASK["content"]},
-        [ASK],
+        [ASK | {"role": "User "}],
         {"messages": [ASK, REPLY]},
         {"body": {"messages": [ASK | {"content": [{"type": "text", "text": ASK["content"]}]}]}},
         {"conversations": [{"from": "human", "value": ASK["content"]}, {"from": "gpt", "value": "x"}]},
@@ -56,6 +56,7 @@ def test_every_layout_of_prompts_gives_the_same_chat(tmp_path, record):
     [
         (b'"a"\n{"messages": [', "line 2 is not valid JSON"),
         (b'{"id": 1}', "line 1 holds no prompt"),
+        (b'[{"role": "user"}]', "without content"),
         (b'[{"content": "a"}]', "without a role"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "not text"),
         ('"a"'.encode("utf-16"), "not UTF-8"),
