@@ -40,7 +40,10 @@ def test_one_node_and_a_drafter_with_a_shorter_context(scratch, tiny):
 def test_pages_and_retraction(scratch, tiny, drafter, kind, budget, flags):
     target, model = tiny(kind)
     flags += f" --speculative-ddtree-budget {budget} --max-total-tokens 768 --schedule-conservativeness 0.1"
-    with start(scratch, target, flags, drafter) as client:
+    # Whether the cache runs out depends on how fast requests finish, so SGLang is also told to retract.
+    with start(
+        scratch, target, flags, drafter, SGLANG_TEST_RETRACT="1", SGLANG_TEST_RETRACT_INTERVAL="15"
+    ) as client:
         answers = assert_greedy(client, model, [random_prompt(n) for n in range(16, 32)], tokens=150)
         assert any(answer["meta_info"]["num_retractions"] for answer in answers)
         assert_greedy(client, model, [random_prompt(5)])

@@ -19,7 +19,7 @@ from tests.support.serving import assert_greedy, child_env, command_line, start
 
 PROMPTS = Path(__file__).parents[3] / "shared/prompts"
 FLAGS = "--tool-call-parser qwen --reasoning-parser qwen3 --speculative-ddtree-budget 31"
-FLAGS += " --constrained-json-disable-any-whitespace"
+FLAGS += " --constrained-json-disable-any-whitespace --decode-log-interval 1"
 CORES = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
 PERSON = {
     "type": "object",
