@@ -12,7 +12,7 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.tiny_models import MASK, VOCAB
+from bench.tiny_models import ALPHABET, MASK, VOCAB
 from sglang_ddtree import cli, table
 from tests.support import cases
 from tests.support.laws import assert_fits, exact_law
@@ -128,8 +128,12 @@ def test_metrics_count_what_the_rounds_accepted(served):
 
 
 def test_ab_tells_a_fault_from_rounding_and_table_asks_a_server(served, tmp_path, capsys):
-    (tmp_path / "prompts.txt").write_text("abcde\nfedcba\nlkjab\n")
-    common = ["--prompts", f"{tmp_path}/prompts.txt", "--max-tokens", "150"]
+    # A fault needs some rounds to show, and most answers of this model end at once.
+    texts = ["".join(ALPHABET[token] for token in random_prompt(6, seed)) for seed in range(48)]
+    answers = served.client.generate_all([dict(prompt=text, ignore_eos=False) for text in texts])
+    ranked = sorted(zip((len(answer["output_ids"]) for answer in answers), texts, strict=True))
+    (tmp_path / "prompts.txt").write_text("\n".join(text for _, text in ranked[-8:]))
+    common = ["--prompts", f"{tmp_path}/prompts.txt", "--max-tokens", "60"]
     url, brief = served.client.url, ["--concurrency", "2", "--repeats", "1"]
     with served.client.fault("positions"), pytest.raises(SystemExit, match="1"):
         cli.main(["ab", "--url", f"ddtree={url}", *common, *brief, "--out", f"{tmp_path}/ab"])
