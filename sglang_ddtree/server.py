@@ -14,10 +14,10 @@ from pathlib import Path
 
 import psutil
 
-from sglang_ddtree.errors import UserError
+from sglang_ddtree.errors import REFUSAL, UserError
 
 _READY = "The server is fired up"
-_CAUSE = re.compile(r"^[\w.]*(?:Error|Exception): +(.+)|error: (.+)|^(DDTREE cannot start.+)", re.MULTILINE)
+_CAUSE = re.compile(rf"^[\w.]*(?:Error|Exception): +(.+)|error: (.+)|^({REFUSAL}.+)", re.MULTILINE)
 _RELEASE_S = 60
 
 

@@ -17,6 +17,7 @@ from ddtree_kernels.mixture import Drafts
 from ddtree_kernels.tree import Growth, Tree, link_torch
 from sglang_ddtree import table
 from sglang_ddtree.demo_model import download_target
+from sglang_ddtree.prompts import load_tokenizer
 from sglang_ddtree.scorers import Marginal, Mixed, Sizes
 
 _VOCAB, _CONTEXT = 49152, 8192
@@ -52,11 +53,7 @@ def main() -> None:
     parser.add_argument("--table", type=Path, help="an n-gram table, to score with as well")
     parser.add_argument("--out", type=Path, default=RESULTS / "replay.json")
     options = parser.parse_args()
-    entries = None
-    if options.table:
-        from transformers import AutoTokenizer
-
-        entries = table.read(options.table, AutoTokenizer.from_pretrained(download_target()))
+    entries = table.read(options.table, load_tokenizer(download_target())) if options.table else None
     record = Record(options.out)
     for path in options.recordings:
         recorded = load(path)

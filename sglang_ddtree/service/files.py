@@ -48,23 +48,23 @@ def render(name: str, folder: Path, user: str, flags: ServerFlags) -> dict[Path,
         raise UserError(f"{name!r} cannot name a unit", "Use letters, digits, - and _")
     if "--admin-api-key" in flags.shared or "--ssl-certfile" in flags.shared:
         raise UserError("the service takes no --admin-api-key and no TLS flags", "Put a proxy in front of it")
+    account = _account(user)
     unit, environment = folder / f"{name}.service", folder / f"{name}.env"
     carried = {key: value for key, value in sorted(os.environ.items()) if _CARRIED.fullmatch(key)}
     carried |= {
-        "HF_HOME": carried.get("HF_HOME", f"{_account(user).pw_dir}/.cache/huggingface"),
+        "HF_HOME": carried.get("HF_HOME", f"{account.pw_dir}/.cache/huggingface"),
         "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}",
         "PYTHONUSERBASE": site.getuserbase(),
         FORMAT_VARIABLE: FORMAT,
     }
-    key = flags.api_key or carried.pop(API_KEY_VARIABLE, "")
-    carried.pop(API_KEY_VARIABLE, None)
+    inherited_key = carried.pop(API_KEY_VARIABLE, "")
     shared = {"--host": ["127.0.0.1"], "--port": ["30000"]} | flags.shared
     by_arm = {f"{FLAGS_VARIABLE}_{arm.upper()}": flags.own(arm) for arm in ARMS}
     return {
         unit: pages.render(
             "unit.service",
             name=name,
-            user=_account(user).pw_uid,
+            user=account.pw_uid,
             python=_unit_path(sys.executable),
             environment=_unit_path(environment),
             models=_unit_path(carried["HF_HOME"]),
@@ -78,7 +78,7 @@ def render(name: str, folder: Path, user: str, flags: ServerFlags) -> dict[Path,
                 _assignment(at, shlex.join(words(own)))
                 for at, own in ({FLAGS_VARIABLE: shared} | by_arm).items()
             ],
-            key=_assignment(API_KEY_VARIABLE, key),
+            key=_assignment(API_KEY_VARIABLE, flags.api_key or inherited_key),
             carried=[_assignment(*pair) for pair in carried.items()],
         ),
     }
