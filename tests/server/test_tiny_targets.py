@@ -157,7 +157,7 @@ def test_sampled_tokens_follow_the_targets_law(served):
         dict(temperature=1.4, top_k=8, top_p=0.9, min_p=0.1),
         dict(temperature=0),
     ]
-    draws, prompt = 500, random_prompt(4)
+    draws, prompt = 1000, random_prompt(4)
     sampling = [setting | dict(max_new_tokens=3, ignore_eos=True) for setting in settings] * draws
     answers = served.client.post(
         "/generate", input_ids=[prompt] * len(sampling), sampling_params=sampling
@@ -180,7 +180,8 @@ def test_sampled_tokens_follow_the_targets_law(served):
             VOCAB, VOCAB
         )
         for view in (torch.flatten, lambda x: x.sum(0), lambda x: x.sum(1)):
-            assert_fits(view(counts), view(law))
+            # Batches form by timing, so every run draws anew, and it makes 45 of these tests.
+            assert_fits(view(counts), view(law), false_alarms=1e-9)
     (greedy,) = {tuple(answer["output_ids"]) for answer in answers[len(settings) - 1 :: len(settings)]}
     assert shortfall(served.model, prompt, list(greedy)) == 0
 

@@ -15,12 +15,12 @@ def exact_law(logits, temperature=1.0, top_k=-1, top_p=1.0, min_p=0.0):
     return law / law.sum()
 
 
-def assert_fits(counts, law):
-    """No impossible outcome, and a chi-square test at one false alarm in 100,000."""
+def assert_fits(counts, law, false_alarms=1e-5):
+    """No impossible outcome, and a chi-square test."""
     counts, expected = np.asarray(counts, float), np.asarray(law, float) * float(sum(counts))
     assert counts[expected == 0].sum() == 0
     rare = expected < 5
     observed, expected = (np.append(x[~rare], x[rare].sum()) for x in (counts, expected))
     used = expected > 0
     assert used.sum() > 1
-    assert chisquare(observed[used], expected[used]).pvalue > 1e-5
+    assert chisquare(observed[used], expected[used]).pvalue > false_alarms
