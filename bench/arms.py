@@ -11,11 +11,15 @@ from sglang_ddtree.server import device, serve
 from sglang_ddtree.server_flags import ServerFlags, words
 
 
+def arm_flags(arm: str, target: str | Path, drafter: str | Path, flags: list[str]) -> list[str]:
+    given = ServerFlags.sort(["--device", device(), *flags], str(target), str(drafter))
+    return words(given.shared | given.own(arm))
+
+
 @contextlib.contextmanager
 def serve_arm(
     arm: str, target: str | Path, drafter: str | Path, flags: list[str], **options: Any
 ) -> Iterator[Client]:
     log = Path(tempfile.mkdtemp(prefix=f"bench-{arm}-")) / "server.log"
-    given = ServerFlags.sort(["--device", device(), *flags], str(target), str(drafter))
-    with serve(words(given.shared | given.own(arm)), log, **options) as url:
+    with serve(arm_flags(arm, target, drafter, flags), log, **options) as url:
         yield Client(url)

@@ -1,4 +1,4 @@
-"""Times rounds on the loaded model at start, by batch size and width, for `Sizer`."""
+"""Times rounds on the loaded model at start, by batch size, width and context, for `Sizer`."""
 
 import copy
 import itertools
@@ -13,12 +13,13 @@ import torch
 from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ddtree.rehearsal import ordinary_tokens, prefilled
+from sglang_ddtree.rehearsal import ordinary_tokens, prefilled, stretched
 from sglang_ddtree.widths import LADDER
 
 logger = logging.getLogger(__name__)
 
 _PROMPT_LEN = 16
+_LONG_CONTEXT = {"cpu": 2048, "cuda": 65536}
 _EAGER_SIZES = (1, 4, 16, 64)  # without graphs a round's time is smooth in the batch size
 _PASSES, _ENOUGH_S = range(2, 7), 1.0
 _HOPELESS = 4  # times the cheapest round
@@ -66,6 +67,20 @@ def _measure(scheduler: Any) -> dict[int, dict[int, float]]:
     return seconds
 
 
+def _per_token(scheduler: Any, measured: dict[int, dict[int, float]]) -> dict[int, float]:
+    """By width, the seconds that a token of context adds to a round: every row attends over it."""
+    worker = scheduler.draft_worker
+    room = min(scheduler.model_config.context_len, scheduler.max_total_num_tokens) - get_decode_ahead()
+    if (length := min(room, _LONG_CONTEXT[worker.device])) <= 2 * _PROMPT_LEN:
+        return {}
+    prompt = [ordinary_tokens(scheduler.model_config.vocab_size)[0]] * _PROMPT_LEN
+    with prefilled(scheduler, [prompt]) as (batch, _), stretched(scheduler, batch, length) as longer:
+        added = {width: own - measured[width][1] for width, own in _fastest(worker, longer).items()}
+    # A line through the widths' times, as a difference of two is noisy.
+    line = np.polynomial.Polynomial.fit(list(added), list(added.values()), min(1, len(added) - 1))
+    return {width: max(0.0, float(line(width))) / length for width in added}
+
+
 def _estimate(measured: dict[int, float], bs: int) -> float:
     """Between the measured batch sizes, or past them in proportion."""
     sizes, seconds = list(measured), list(measured.values())
@@ -85,10 +100,14 @@ def calibrate(scheduler: Any) -> None:
         }
         for bs in batches
     }
+    worker.sizer.per_token = per_token = _per_token(scheduler, measured)
     worker.forget_rounds()
     for width, times in sorted(measured.items()):
         cells = ", ".join(f"{bs}: {seconds * 1e3:.1f}" for bs, seconds in times.items())
-        logger.info("DDTREE's ms a round at budget %d, by batch size: %s", width - 1, cells)
+        logger.info(
+            "DDTREE's ms a round at budget %d, by batch size: %s; and %.2f for each 1,000 tokens of context",
+            width - 1, cells, 1e6 * per_token.get(width, 0),
+        )  # fmt: skip
     steps = (
         f"{width - 1} from batch {next(sizes)}"
         for width, sizes in itertools.groupby(batches, worker.sizer.best)

@@ -99,9 +99,15 @@ class EquippedHost(DFlashHost):
         super().init_cuda_graphs()
 
     def prewarm_sampling(self) -> Any:
-        for trees in self.trees.values():
-            compile_acceptance(trees.first(1), self.model_runner.model_config.vocab_size)
-        return self.model_runner.prewarm_sampling()
+        """Launch each variant of the kernels outside the graphs, so that no request waits for Triton."""
+        runner = self.model_runner
+        for trees in self.trees.values() if self.device != "cpu" else ():
+            compile_acceptance(trees.first(1), runner.model_config.vocab_size)
+            # SGLang's move has a variant for each size. Slot 0 is for padding.
+            slots = torch.zeros_like(trees.lineage[:, 0], dtype=torch.int64)
+            for bs in range(1, len(slots) + 1):
+                runner.token_to_kv_pool.move_kv_cache(slots[:bs].flatten(), slots[:bs].flatten())
+        return runner.prewarm_sampling()
 
     def padded_sizes(self, bs: int) -> dict[int, int]:
         """The widths that can serve a batch, each with the size that it pads the batch to."""

@@ -124,11 +124,11 @@ def load(source: str) -> list[Chat]:
     return chats
 
 
-def load_tokenizer(model: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(model: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code, revision=revision)
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(

@@ -1,6 +1,7 @@
 """Requests of our own in an idle scheduler, which no client and no cache ever sees."""
 
 import contextlib
+import copy
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -46,3 +48,16 @@ def prefilled(scheduler: Any, prompts: list[list[int]]) -> Iterator[tuple[Schedu
     torch.get_device_module(worker.device).synchronize()
     for request in requests:
         release_kv_cache(request, cache, checkpoint=False)
+
+
+@contextlib.contextmanager
+def stretched(scheduler: Any, batch: ScheduleBatch, length: int) -> Iterator[ScheduleBatch]:
+    """A batch of one request, as if it had `length` tokens. It borrows slots, so only its time is real."""
+    row = scheduler.req_to_token_pool.req_to_token[batch.reqs[0].kv.req_pool_idx]
+    own, longer, end = row.clone(), copy.copy(batch), length + get_decode_ahead()
+    row[:end] = torch.arange(end, device=row.device) + scheduler.page_size  # page 0 is for padding
+    longer.seq_lens, longer.seq_lens_cpu = (
+        torch.full_like(x, length) for x in (batch.seq_lens, batch.seq_lens_cpu)
+    )
+    yield longer
+    row.copy_(own)

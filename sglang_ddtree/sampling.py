@@ -19,7 +19,7 @@ from sglang.srt.sampling.verify_accept import BlockAccept
 from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative.spec_sampling_mask import SpeculativeSamplingMaskCapture
 
-from ddtree_kernels.accept import Accepted
+from ddtree_kernels.accept import Accepted, Pickers
 from ddtree_kernels.ops import ops_for
 from ddtree_kernels.sample import DRAWS, Law
 from ddtree_kernels.tree import Tree
@@ -47,7 +47,12 @@ class RoundSampling:
         """The path, and its tokens as SGLang took them; a custom processor can cut those short."""
         batch = self.step.batch
         logits, info = self.step.adjust(output, host_tree=self.host_tree, barrier=barrier)
-        path = choose_path(self.tree, self.positions, logits, info, generator)
+        seeded = {
+            row: functools.partial(self._pick_with_seed, logits, info, row)
+            for row, request in enumerate(batch.reqs if info.facts.seeded else ())
+            if request.sampling_params.sampling_seed is not None and request.sampling_params.top_k > 1
+        }
+        path = choose_path(self.tree, logits, info, generator, seeded)
 
         # From here on the path is a chain, to which SGLang's own bookkeeping applies.
         wants_masks = info.sampling_mask_batch_indices is not None
@@ -67,24 +72,36 @@ class RoundSampling:
             )
         return path._replace(lens=emitted.accept_lens), emitted
 
+    def _pick_with_seed(
+        self, logits: torch.Tensor, info: SamplingBatchInfo, row: int, nodes: slice
+    ) -> torch.Tensor:
+        """SGLang's own sampler at one request's nodes: its draw depends on seed and position alone."""
+        own = logits.unflatten(0, self.positions.shape)[row, nodes].clone()
+        per_node = {
+            name: getattr(info, name)[row : row + 1].repeat_interleave(len(own), 0)
+            for name in ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seeds")
+        }
+        own_info = dataclasses.replace(info, sampling_mask_batch_indices=None, **per_node)
+        output = LogitsProcessorOutput(next_token_logits=own)
+        return _stock_sampler()(output, own_info, False, None, None, self.positions[row, nodes])
+
 
 def choose_path(
     tree: Tree,
-    positions: torch.Tensor,
     logits: torch.Tensor,
     info: SamplingBatchInfo,
     generator: torch.Generator | None = None,
+    pickers: Pickers | None = None,
 ) -> Accepted:
-    """positions [bs, N]; logits [bs * N, V], after the pipeline's stages."""
+    """logits [bs * N, V], after the pipeline's stages."""
     ops = ops_for(logits.device)
     if info.facts.all_greedy:
         return ops.accept(tree, logits, None)
-    if info.facts.seeded:
-        return ops.follow(tree, _seeded_picks(logits, info, positions))
     bs, _, block = tree.lineage.shape
     noise = torch.rand((bs, block, DRAWS), generator=generator, device=logits.device)
     settings = info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps
-    return ops.accept(tree, logits, Law._make([*(setting.contiguous() for setting in settings), noise]))
+    law = Law._make([*(setting.contiguous() for setting in settings), noise])
+    return ops.accept(tree, logits, law, pickers)
 
 
 def as_block(path: Accepted, prefix_lens: torch.Tensor) -> BlockAccept:
@@ -98,25 +115,9 @@ def as_block(path: Accepted, prefix_lens: torch.Tensor) -> BlockAccept:
 
 
 def compile_acceptance(tree: Tree, vocab: int) -> None:
-    """Accept once greedily and once by sampling, so that no request waits for Triton."""
+    """Accept once greedily and once by sampling."""
     logits = tree.tokens.new_zeros((tree.tokens.numel(), vocab), dtype=torch.float32)
     bs, _, block = tree.lineage.shape
     ones = logits.new_ones(bs)
     for law in (None, Law(ones, ones.int(), ones, ones, logits.new_zeros((bs, block, DRAWS)))):
         ops_for(logits.device).accept(tree, logits, law)
-
-
-def _seeded_picks(logits: torch.Tensor, info: SamplingBatchInfo, positions: torch.Tensor) -> torch.Tensor:
-    """SGLang's own sampler at every node, [bs, N]: its draw depends on seed and position alone."""
-    nodes = positions.shape[1]
-    picks = []
-    # One request at a time bounds the sampler's float64 copies of the logits.
-    for request, own_logits in enumerate(logits.split(nodes)):
-        per_node = {
-            name: getattr(info, name)[request : request + 1].repeat_interleave(nodes, 0)
-            for name in ("temperatures", "top_ks", "top_ps", "min_ps", "sampling_seeds")
-        }
-        own_info = dataclasses.replace(info, sampling_mask_batch_indices=None, **per_node)
-        output = LogitsProcessorOutput(next_token_logits=own_logits.clone())
-        picks.append(_stock_sampler()(output, own_info, False, None, None, positions[request]))
-    return torch.stack(picks).long()

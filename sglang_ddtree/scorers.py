@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
 class Marginal:
     """The paper's tree: a path's score is the sum of the drafter's log-probabilities."""
 
-    uses_pairs = False
+    uses_pairs = reads_text = False
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, self.ops = sizes, ops_for(sizes.device)
@@ -58,7 +58,7 @@ class Marginal:
 class Mixed(Marginal):
     """The drafter mixed with n-grams, by weights that every round calibrates."""
 
-    uses_pairs = True
+    uses_pairs = reads_text = True
 
     def __init__(self, sizes: Sizes, table: torch.Tensor | None = None, longest: int = _LONGEST_PATH) -> None:
         super().__init__(sizes)

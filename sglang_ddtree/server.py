@@ -48,6 +48,15 @@ def kill_group(process: subprocess.Popen) -> None:
                 time.sleep(0.05)
 
 
+def loopback_env(empty_folder: str) -> dict[str, str]:
+    """Left to themselves, torch's process groups listen on every interface."""
+    return {
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{empty_folder}/store",
+    }
+
+
 @contextlib.contextmanager
 def serve(
     flags: Sequence[str | Path],
@@ -61,20 +70,14 @@ def serve(
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     ours = ["--host", "127.0.0.1", "--port", str(port), "--log-level", "info"]
-    # Left to themselves, torch's process groups listen on every interface.
     rendezvous = tempfile.TemporaryDirectory()
-    loopback = {
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{rendezvous.name}/store",
-    }
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", launcher, *flags, *ours],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**loopback, **(os.environ if env is None else env)},
+            env={**loopback_env(rendezvous.name), **(os.environ if env is None else env)},
             start_new_session=True,
         )
     try:

@@ -13,6 +13,7 @@ class Sizer:
     def __init__(self, base: int, widest: int) -> None:
         self.base, self.rounds = base, 0
         self.seconds: dict[int, dict[int, float]] = {}  # of a round, by batch size, then by width
+        self.per_token: dict[int, float] = {}  # by width, the seconds that a token of context adds
         self.trials, self.hits = np.zeros((2, widest))
 
     def observe(self, by_width: np.ndarray, by_node: np.ndarray) -> None:
@@ -30,15 +31,19 @@ class Sizer:
             first *= 2
         return chances.cumsum()
 
-    def best(self, bs: int) -> int:
+    def best(self, bs: int, context: int = 0) -> int:
+        """`context` is the length of all the batch's texts together."""
         if not (seconds := self.seconds.get(bs)):
             return self.base
         taus = self.taus()
-        return max(seconds, key=lambda width: taus[width - 1] / seconds[width])
+        return max(
+            seconds,
+            key=lambda width: taus[width - 1] / (seconds[width] + context * self.per_token.get(width, 0)),
+        )
 
-    def choose(self, bs: int) -> int:
+    def choose(self, bs: int, context: int) -> int:
         self.rounds += 1
-        best = self.best(bs)
+        best = self.best(bs, context)
         if self.rounds % _TRY_WIDER_EVERY:
             return best
         return min((width for width in self.seconds.get(bs, ()) if width > best), default=best)

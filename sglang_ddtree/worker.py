@@ -20,11 +20,13 @@ class DDTreeWorker(EquippedHost):
         self, batch: ScheduleBatch, on_publish: Callable | None = None, **kwargs: Any
     ) -> GenerationBatchResult:
         if batch.forward_mode.is_decode():
-            self.use_width(self.sizer.choose(batch.batch_size()))
+            context = sum(request.seqlen for request in batch.reqs)
+            self.use_width(self.sizer.choose(batch.batch_size(), context))
             return self.run_round(batch, on_publish)
         result = super().forward_batch_generation(batch, on_publish, **kwargs)
-        for request, text in self.finished_prompts(batch, result.next_token_ids):
-            self.scorer.admit(request.kv.req_pool_idx, text, request.sampling_params.top_k > 1)
+        if self.scorer.reads_text:
+            for request, text in self.finished_prompts(batch, result.next_token_ids):
+                self.scorer.admit(request.kv.req_pool_idx, text, request.sampling_params.top_k > 1)
         return result
 
     def run_round(self, batch: ScheduleBatch, on_publish: Callable | None = None) -> GenerationBatchResult:

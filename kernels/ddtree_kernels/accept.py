@@ -1,6 +1,6 @@
 """The walk from the root: take the target's token, and while it is a child, go there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,9 @@ import triton.language as tl
 
 from ddtree_kernels.sample import Law, pick_token_torch, pick_tokens
 from ddtree_kernels.tree import Tree
+
+# Requests whose tokens the caller picks: each function gives those of a slice of nodes, [n].
+Pickers = Mapping[int, Callable[[slice], torch.Tensor]]
 
 
 class Accepted(NamedTuple):
@@ -82,9 +85,11 @@ def follow(tree: Tree, picks: torch.Tensor) -> Accepted:
     return out
 
 
-def accept(tree: Tree, logits: torch.Tensor, law: Law | None) -> Accepted:
+def accept(tree: Tree, logits: torch.Tensor, law: Law | None, pickers: Pickers | None = None) -> Accepted:
     """The path that the target takes, given its logits [bs * N, V]; greedy without a law."""
     picks, guesses = pick_tokens(logits, tree.depths, law)
+    for request, picker in (pickers or {}).items():
+        picks[request] = picker(slice(None))
     return follow(tree, picks)._replace(guesses=guesses)
 
 
@@ -110,11 +115,15 @@ def follow_torch(tree: Tree, picks: torch.Tensor) -> Accepted:
     return _walk(tree, picks, lambda request, node, depth: int(picks[request, node]))
 
 
-def accept_torch(tree: Tree, logits: torch.Tensor, law: Law | None) -> Accepted:
+def accept_torch(
+    tree: Tree, logits: torch.Tensor, law: Law | None, pickers: Pickers | None = None
+) -> Accepted:
     logits = logits.unflatten(0, tree.tokens.shape)
-    return _walk(
-        tree,
-        # NumPy's argmax is many times faster than PyTorch's on a CPU.
-        tree.tokens.new_tensor(logits.float().cpu().numpy().argmax(-1)),
-        lambda request, node, depth: pick_token_torch(logits[request, node], law, request, depth),
-    )
+
+    def pick(request: int, node: int, depth: int) -> int:
+        if pickers and request in pickers:
+            return int(pickers[request](slice(node, node + 1)))
+        return pick_token_torch(logits[request, node], law, request, depth)
+
+    # NumPy's argmax is many times faster than PyTorch's on a CPU.
+    return _walk(tree, tree.tokens.new_tensor(logits.float().cpu().numpy().argmax(-1)), pick)

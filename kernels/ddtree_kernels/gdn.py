@@ -148,12 +148,12 @@ def _commit_kernel(
     head = tl.program_id(0) // (DV // BLOCK_V)
     values = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)  # among all Gv * Dv
     layer, request = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-    C: tl.constexpr = 2 * GK * DK + GV * DV
+    WIDTH: tl.constexpr = GK * DK + GV * DV  # keys, then values
     slot = tl.load(slots_ptr + request).to(tl.int64)
     if slot < 0:
         return
     key_dims = tl.arange(0, DK)
-    mixed_ptr += (layer * tl.num_programs(2) + request) * F * C
+    mixed_ptr += (layer * tl.num_programs(2) + request) * F * WIDTH
     gates_ptr += layer * gates_layer_stride + (request * N * GV + head) * 2
     matrices_ptr += layer * layer_stride + values[:, None] * DK + key_dims[None, :]
     last = request * N + tl.load(last_ptr + request)
@@ -164,8 +164,8 @@ def _commit_kernel(
     matrix = tl.load(matrices_ptr + slot * slot_stride).to(tl.float32)
     for depth in range(tl.load(depths_ptr + last).to(tl.int32) + 1):
         node = tl.load(lineage_ptr + last * F + depth)
-        key = tl.load(mixed_ptr + depth * C + (GK + head // (GV // GK)) * DK + key_dims).to(tl.float32)
-        value = tl.load(mixed_ptr + depth * C + 2 * GK * DK + values).to(tl.float32)
+        key = tl.load(mixed_ptr + depth * WIDTH + head // (GV // GK) * DK + key_dims).to(tl.float32)
+        value = tl.load(mixed_ptr + depth * WIDTH + GK * DK + values).to(tl.float32)
         key *= tl.rsqrt(tl.sum(key * key) + _NORM_EPSILON)
         matrix *= tl.load(gates_ptr + node * GV * 2)
         update = tl.load(gates_ptr + node * GV * 2 + 1) * (value - tl.sum(matrix * key[None, :], 1))
@@ -179,10 +179,11 @@ def _commit_kernel(
 def commit(saved: Saved, conv_weights: torch.Tensor, states: States, tree: Tree, ends: PathEnds) -> None:
     """Advance all L layers' states along the accepted paths; conv_weights [L, C, W]."""
     bs, nodes, block = tree.lineage.shape
-    _, value_heads, _, value_dim = counts = _head_counts(states)
+    key_heads, value_heads, key_dim, value_dim = counts = _head_counts(states)
     assert states.matrices[0, 0].is_contiguous() and saved.gates[0].is_contiguous()
     assert all(field is None or field.is_contiguous() for field in ends)
-    mixed = commit_windows(saved.inputs, conv_weights, states.windows, tree, ends)
+    # A state does not depend on the queries.
+    mixed = commit_windows(saved.inputs, conv_weights, states.windows, tree, ends, key_heads * key_dim)
     block_v = min(32, value_dim)
     _commit_kernel[value_heads * value_dim // block_v, len(mixed), bs](
         mixed, saved.gates, saved.gates.stride(0), states.matrices, *states.matrices.stride()[:2],

@@ -101,7 +101,7 @@ def convolve_tree(
 def _commit_kernel(
     saved_ptr, saved_layer_stride, weights_ptr, windows_ptr, layer_stride, slot_stride,
     lineage_ptr, depths_ptr, slots_ptr, last_ptr, checkpoint_slots_ptr, checkpoints_ptr, outputs_ptr,
-    N: tl.constexpr, F: tl.constexpr, C: tl.constexpr, W: tl.constexpr,
+    N: tl.constexpr, F: tl.constexpr, C: tl.constexpr, W: tl.constexpr, SKIP: tl.constexpr,
     BLOCK_W: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     channels = (tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
@@ -116,15 +116,15 @@ def _commit_kernel(
     windows_ptr += layer * layer_stride
     window_ptr = windows_ptr + slot * slot_stride
 
-    outputs_ptr += (layer * tl.num_programs(2) + request) * F * C
+    outputs_ptr += (layer * tl.num_programs(2) + request) * F * (C - SKIP) - SKIP
     steps = tl.arange(0, BLOCK_W)[:, None]
     for start in range(0, length, BLOCK_W):
-        on_path = (start + steps < length) & (channels < C)
+        on_path = (start + steps < length) & (channels >= SKIP) & (channels < C)
         outputs = _convolve(
             saved_ptr, C, window_ptr, weights_ptr + layer * C * W, lineage_ptr,
             tl.minimum(start + steps, length - 1), channels, on_path, C, W,
         )  # fmt: skip
-        tl.store(outputs_ptr + (start + steps) * C + channels, outputs, on_path)
+        tl.store(outputs_ptr + (start + steps) * (C - SKIP) + channels, outputs, on_path)
 
     wanted = (steps < W - 1) & (channels < C)
     back = tl.minimum(steps, W - 2) - (W - 1)
@@ -143,20 +143,21 @@ def _commit_kernel(
 
 def commit_windows(
     saved: torch.Tensor, weights: torch.Tensor, windows: torch.Tensor, tree: Tree,
-    ends: tuple[torch.Tensor | None, ...],
+    ends: tuple[torch.Tensor | None, ...], skip: int,
 ) -> torch.Tensor:  # fmt: skip
-    """Advance every layer's window along the path; returns the path's outputs [L, bs, F, C].
+    """Advance every layer's window along the path; returns the path's outputs [L, bs, F, C - skip].
 
     saved [L, >= bs * N, C]; weights [L, C, W]; windows [L, S, C, W - 1]; ends as in `PathEnds`.
+    The first `skip` channels get no outputs.
     """
     bs, nodes, block = tree.lineage.shape
     layers, channels, width = weights.shape
     assert saved[0].is_contiguous() and weights.is_contiguous() and windows[0, 0].is_contiguous()
-    outputs = saved.new_empty((layers, bs, block, channels))
+    outputs = saved.new_empty((layers, bs, block, channels - skip))
     _commit_kernel[triton.cdiv(channels, _BLOCK_C), layers, bs](
         saved, saved.stride(0), weights, windows, windows.stride(0), windows.stride(1),
         tree.lineage, tree.depths, *ends, outputs,
-        nodes, block, channels, width, triton.next_power_of_2(width), _BLOCK_C,
+        nodes, block, channels, width, skip, triton.next_power_of_2(width), _BLOCK_C,
     )  # fmt: skip
     return outputs
 

@@ -113,7 +113,8 @@ def _draw(
     return token
 
 
-@triton.jit
+# The settings are rows of one table, so their alignment changes with the batch size.
+@triton.jit(do_not_specialize_on_alignment=["temperatures_ptr", "top_ks_ptr", "top_ps_ptr", "min_ps_ptr"])
 def _pick_kernel(
     logits_ptr, row_stride, peaks_ptr, masses_ptr, depths_ptr, picks_ptr, guesses_ptr,
     temperatures_ptr, top_ks_ptr, top_ps_ptr, min_ps_ptr, noise_ptr,

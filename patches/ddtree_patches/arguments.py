@@ -96,16 +96,11 @@ def _drafter_config(resolved: Any, target: Any) -> Any:
 def _check_table(resolved: Any) -> None:
     if (path := settings.read_table()) is None:
         return
-    from transformers import AutoTokenizer
-
-    from sglang_ddtree import table
+    from sglang_ddtree import prompts, table
 
     source = resolved.tokenizer_path or resolved.model_path
-    tokenizer = AutoTokenizer.from_pretrained(
-        source, trust_remote_code=resolved.trust_remote_code, revision=resolved.revision
-    )
     try:
-        table.read(path, tokenizer)
+        table.read(path, prompts.load_tokenizer(source, resolved.trust_remote_code, resolved.revision))
     except UserError as error:
         raise RefusedError(error.cause, error.remedy) from error
 

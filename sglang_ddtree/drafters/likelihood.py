@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from sglang_ddtree.drafters.layouts import Settings
 from sglang_ddtree.drafters.model import Drafter
 from sglang_ddtree.drafters.transcripts import transcribe
 from sglang_ddtree.drafters.weights import OWN_HEAD
 from sglang_ddtree.errors import UserError
-from sglang_ddtree.prompts import built_in, encode
+from sglang_ddtree.prompts import built_in, encode, load_tokenizer
 
 _NEW_TOKENS, _ANCHORS, _GROUP = 96, 32, 5
 _FLOOR = 1e-3  # added to a probability, as tokens that no setting predicts are only noise
@@ -20,12 +20,10 @@ _PREDICTED = 3  # tokens after each anchor; later ones add more noise than evide
 
 def load_target(name: str) -> tuple[Any, Any]:
     """The model, on the GPUs if there are any, and its tokenizer."""
-    safely: dict[str, Any] = {"trust_remote_code": False}
+    placement = "auto" if torch.cuda.is_available() else None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **safely)
-        placement = "auto" if torch.cuda.is_available() else None
         model = AutoModelForCausalLM.from_pretrained(
-            name, use_safetensors=True, device_map=placement, **safely
+            name, use_safetensors=True, device_map=placement, trust_remote_code=False
         )
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
@@ -34,7 +32,7 @@ def load_target(name: str) -> tuple[Any, Any]:
         ) from error
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise UserError("the target does not fit in free GPU memory", "Stop the server while measuring")
-    return model.requires_grad_(False), tokenizer
+    return model.requires_grad_(False), load_tokenizer(name)
 
 
 class Likelihood:

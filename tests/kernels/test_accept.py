@@ -69,6 +69,15 @@ def test_kernel_accepts_what_the_twin_does(device, vocab, sampled):
     assert accepted.lens.max() > 1
 
 
+def test_a_picker_decides_its_own_requests_tokens_only(device):
+    tree = with_distinct_siblings(make_trees(["chain"] * 2, 4, 4, device))
+    logits, own = torch.randn(2 * 4, 9, device=device), torch.tensor([0, 0, 7, 0], device=device)
+    accepted = accept(tree, logits, None, {1: own.__getitem__})
+    assert_same(accepted, accept_torch(tree, logits, None, {1: own.__getitem__}))
+    assert accepted.tokens.tolist() == [accept(tree, logits, None).tokens[0].tolist(), [0, 0, 7, 0]]
+    assert torch.equal(accepted.guesses.flatten(), logits.argmax(1))
+
+
 @pytest.mark.parametrize("vocab", [300, 248320])
 def test_kernel_draws_the_twins_tokens_from_flat_logits(device, vocab):
     """Flat logits force many rejections, and reads of every tile."""

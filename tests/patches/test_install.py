@@ -58,6 +58,18 @@ def test_the_cpu_platform_yields_to_sglangs_own(monkeypatch):
     assert cpu.activate() is None
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU platform")
+def test_the_cpu_platform_needs_no_compiled_kernel_on_arm():
+    result = python("""
+from sglang.srt.plugins import load_plugins
+load_plugins()
+from sglang.srt.distributed import bootstrap
+bootstrap._is_cpu_arm64 = True
+bootstrap._init_cpu_threads_env(local_omp_cpuid=None)
+""")
+    assert result.returncode == 0, result.stderr
+
+
 def test_seeds_hash_on_the_cpu_as_in_sglangs_kernel(device):
     from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
 

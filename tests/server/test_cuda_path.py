@@ -22,7 +22,7 @@ MARGIN = 0.1
 
 @pytest.mark.parametrize(
     ("kind", "backend", "graphed"),
-    [("hybrid", "fa3", "1 4"), ("hybrid", "flashinfer", "2"), ("dense", "triton", "4")]
+    [("hybrid", "fa3", "1 4"), ("hybrid", "flashinfer", "2"), ("dense", "triton", "1 4")]
     + [("dense", "fa3", "1 4"), ("dense", "flashinfer", "2"), ("hybrid", "triton", "4")] * REAL,
 )
 def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
@@ -33,8 +33,8 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
         pytest.skip("FA3 is not installed")
     target, model = tiny(kind)
     flags = f"{FLAGS} --attention-backend {backend} --cuda-graph-bs-decode {graphed} --page-size 4"
-    # One server builds the paper's tree, one has a DFlash2 drafter, and the others change width each round.
-    auto = REAL or backend == "flashinfer"
+    # One server builds the paper's tree, and one has a DFlash2 drafter. `auto` changes width each round.
+    auto = REAL or backend != "fa3"
     flags += "" if auto else " --speculative-ddtree-budget 7"
     flags += " --speculative-ddtree-scorer marginal" * (backend == "triton")
     drafter = selector_drafter if backend == "fa3" else drafter
@@ -45,8 +45,9 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
         assert sum(answer["meta_info"]["spec_accept_length"] for answer in answers) > 3.5
         (again,) = assert_greedy(client, model, [prompts[2] + answers[2]["output_ids"]], 2, MARGIN)
         assert again["meta_info"]["cached_tokens"] >= 64
-        sampled = client.generate(prompts[1], 3, temperature=1.0, top_k=5, top_p=0.9)
-        assert len(sampled["output_ids"]) == 3
+        sampling = [dict(max_new_tokens=3, ignore_eos=True, top_k=5, top_p=0.9)] * 2
+        sampled = client.http.generate(input_ids=prompts[:2], sampling_params=sampling)
+        assert [len(answer["output_ids"]) for answer in sampled] == [3, 3]
         log = client.log()
         if backend == "triton" and not REAL:
             # A grammar reads the tree on the host, so the watch must stop this round.
@@ -54,6 +55,10 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
                 client.generate(prompts[1], regex="a+")
             assert "host sync in a round" in client.log()
     assert "passed its self-check" in log
-    assert "round: draft graphed, verify graphed" in log
+    assert re.search("round: draft graphed, .*verify graphed", log)
+    # Only the first round, in service the warm-up's, compiles. SGLang's copy into a graph is its own affair.
+    later = re.split(r"verify \w+ at", log, maxsplit=1)[1]
+    assert set(re.findall(r"compiled (\w+)", later)) <= {"_small_copy_kernel"}
+    assert REAL or 0 < max(map(int, re.findall(r"draft graphed, .*?(\d+) launches", log))) <= 70
     assert len(set(re.findall(r"verify graphed at (\d+)", log))) >= 1 + auto
-    assert ("round: draft eager, verify eager" in log) == (graphed == "2")
+    assert bool(re.search("round: draft eager, .*verify eager", log)) == (graphed == "2")

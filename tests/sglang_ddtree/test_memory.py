@@ -35,7 +35,7 @@ def allocated_by(function, *args):
 
 @pytest.mark.parametrize("bs", [1, 32])
 @pytest.mark.parametrize("context", [1024, 262144])
-def test_a_request_needs_under_110_mib_whatever_its_context(bs, context):
+def test_a_request_needs_under_100_mib_whatever_its_context(bs, context):
     rows, tree, lens = (
         bs * NODES,
         Tree.empty(bs, NODES, BLOCK, "meta"),
@@ -61,4 +61,4 @@ def test_a_request_needs_under_110_mib_whatever_its_context(bs, context):
         + conv_weights.nbytes
     )
     # Layers reuse each other's temporaries inside the graph; the commit's lie outside it.
-    assert 60 * MIB < (kept + max(attend, verify) + commit) / bs <= 110 * MIB
+    assert 60 * MIB < (kept + max(attend, verify) + commit) / bs <= 100 * MIB

@@ -27,20 +27,22 @@ def test_auto_serves_every_batch_within_its_rows(device, block, capacity):
 
 
 @pytest.mark.parametrize("decay", [0.3, 0.6, 0.9])
-@pytest.mark.parametrize("bs", [1, 4, 32])
-def test_the_sizer_settles_near_the_best_width(decay, bs):
-    """A round costs 20 ms and 0.08 ms a row; the best path's chance falls by `decay` at each node."""
+@pytest.mark.parametrize(("bs", "context"), [(1, 0), (4, 0), (32, 0), (1, 250_000)])
+def test_the_sizer_settles_near_the_best_width(decay, bs, context):
+    """A round costs 20 ms, and a row 0.08 ms plus its attention; a node's chance falls by `decay`."""
     chances, random = (
         np.maximum(decay ** np.arange(64), decay / (1 + np.arange(64))),
         np.random.default_rng(0),
     )
     sizer, tokens, seconds = Sizer(16, 64), 0.0, 0.0
     sizer.seconds[bs] = {width: 20 + 0.08 * bs * width for width in (2, 4, 8, 16, 32, 64)}
+    sizer.per_token = {width: 4e-6 * width for width in sizer.seconds[bs]}
+    costs = {width: short + context * sizer.per_token[width] for width, short in sizer.seconds[bs].items()}
     for _ in range(1500):
-        width = sizer.choose(bs)
+        width = sizer.choose(bs, context)
         sizer.observe(bs * np.eye(64)[width - 1], random.binomial(bs, chances) * (np.arange(64) < width))
-        tokens, seconds = tokens + chances[:width].sum(), seconds + sizer.seconds[bs][width]
-    assert tokens / seconds > 0.98 * max(chances[:w].sum() / cost for w, cost in sizer.seconds[bs].items())
+        tokens, seconds = tokens + chances[:width].sum(), seconds + costs[width]
+    assert tokens / seconds > 0.98 * max(chances[:w].sum() / cost for w, cost in costs.items())
 
 
 @pytest.mark.parametrize(("right_every", "warnings"), [(3, 0), (20, 1)])

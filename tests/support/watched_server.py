@@ -1,9 +1,14 @@
-"""`python -m sglang.launch_server` on a GPU, where a host sync inside a round kills it."""
+"""`python -m sglang.launch_server` on a GPU, where a host sync inside a round kills it.
+
+Its log tells of every round, and of each kernel that Triton compiled in one.
+"""
 
 import contextlib
 import runpy
+from unittest import mock
 
 import torch
+import triton
 
 
 @contextlib.contextmanager
@@ -25,15 +30,18 @@ def watch_rounds(forbid_syncs):
     def watch(forward, worker, batch, *args, **kwargs):
         if not batch.forward_mode.is_decode():
             return forward(worker, batch, *args, **kwargs)
-        with forbid_syncs("a round"):
+        with forbid_syncs("a round"), mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note_compile):
             result = forward(worker, batch, *args, **kwargs)
         print(f"verify {'graphed' if result.can_run_cuda_graph else 'eager'} at {worker.nodes}", flush=True)
         return result
 
+    def note_compile(fn, **_):
+        print(f"compiled {fn.name}", end=", ")
+
     def note_draft(drafted, *_):
         print(f"round: draft {'graphed' if drafted is None else 'eager'}", end=", ")
 
-    def in_turn(sizer, bs):
+    def in_turn(sizer, bs, _context):
         """The narrowest and the widest, whatever they cost."""
         sizer.rounds += 1
         return (min, max)[sizer.rounds % 2](sizer.seconds.get(bs) or [sizer.base])

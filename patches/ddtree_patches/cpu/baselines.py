@@ -77,8 +77,8 @@ def _link_chain(parents: Any, scores: Any, lens: torch.Tensor, mask: Any, *rest:
     _write_links(Tree.chains(len(lens), nodes, "cpu"), lens, *outputs)
 
 
-def _accept(tree: Tree, tokens: torch.Tensor, positions: Any, logits: torch.Tensor, info: Any) -> Accepted:
-    return choose_path(tree._replace(tokens=tokens.long()), positions, logits, info)
+def _accept(tree: Tree, tokens: torch.Tensor, logits: torch.Tensor, info: Any) -> Accepted:
+    return choose_path(tree._replace(tokens=tokens.long()), logits, info)
 
 
 def _accept_tree(
@@ -90,8 +90,7 @@ def _accept_tree(
     **_: Any,
 ) -> tuple[torch.Tensor, ...]:
     tree = tree_of(verify_input, len(candidates))
-    positions = verify_input.positions.view_as(candidates)
-    path = _accept(tree, candidates, positions, next_token_logits, sampling_info)
+    path = _accept(tree, candidates, next_token_logits, sampling_info)
     on_path = torch.arange(path.rows.shape[1]) < path.lens[:, None]
     picks = torch.zeros(candidates.numel(), dtype=torch.int32)
     picks[path.rows[on_path]] = path.tokens[on_path].int()
@@ -108,7 +107,7 @@ def _accept_dflash_block(
     **_: Any,
 ) -> Any:
     chains = Tree.chains(len(candidates), candidates.shape[1], "cpu")
-    path = _accept(chains, candidates, prefix_lens[:, None] + chains.depths, next_token_logits, sampling_info)
+    path = _accept(chains, candidates, next_token_logits, sampling_info)
     return as_block(path, prefix_lens)
 
 

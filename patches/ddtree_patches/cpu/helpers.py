@@ -25,6 +25,15 @@ def _assign_slots(
         table[request, start : start + len(own)] = own
 
 
+def _move_slots(pool: Any, targets: torch.Tensor, sources: torch.Tensor) -> None:
+    """Most of a path is in place already, and NumPy copies a few rows faster than PyTorch."""
+    moved = targets != sources
+    to, origin = targets[moved].numpy(), sources[moved].numpy()
+    for cache in (*pool.k_buffer, *pool.v_buffer) if len(to) else ():
+        rows = cache.view(torch.uint8).numpy()
+        rows[to] = rows[origin]
+
+
 def _sigmoid_gate(values: torch.Tensor, gates: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     return values * gates.reshape(values.shape).sigmoid()
 
@@ -66,6 +75,7 @@ HOOKS: Hooks = {
         _assign_slots,
     ),
     "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": (HookType.REPLACE, _murmur3),
+    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._move_kv_cache_impl": (HookType.REPLACE, _move_slots),
     "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
         HookType.REPLACE,
         _nothing,

@@ -41,7 +41,6 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         from sglang.srt.arg_groups.choices import add_draft_attention_backend_choices
 
         add_draft_attention_backend_choices([BACKEND])
-        envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)
         # Nothing overlaps on a CPU, so a first token would only wait for the next round.
         os.environ.setdefault("SGLANG_DISABLE_OVERLAP_AFTER_PREFILL", "1")
         # SGLang compiles small helpers at their first call, which would stall a request on g++.

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from tests.support.pretend_gpu.device import forbid_syncs, on_device, tensors_in
 
 _capturing = []
+_counting = []
 
 
 @contextlib.contextmanager
@@ -22,6 +23,8 @@ def launch(kernel, *args, **kwargs):
     assert all(placed), f"a kernel was given a tensor on the host: {placed}"
     if _capturing:
         _capturing[-1].steps.append(lambda: kernel(*args, **kwargs))
+    for counter in _counting:
+        counter.launches.append(getattr(kernel, "args", [kernel])[0].__name__)
     with plain_torch():
         kernel(*args, **kwargs)
 
@@ -45,6 +48,26 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+class Counter(TorchDispatchMode):
+    """Names what the host asks of the device. A graph's replay is one launch."""
+
+    def __enter__(self):
+        self.launches = []
+        _counting.append(self)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        _counting.remove(self)
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        works = not op.is_view and "empty" not in op.__name__ and "view" not in op.__name__
+        if works and any(map(on_device, tensors_in(args, kwargs))):
+            self.launches.append(op.__name__.partition(".")[0])
+        return result
+
+
 class Graph:
     def __init__(self, *args, **kwargs):
         self.steps = []
@@ -60,6 +83,8 @@ class Graph:
         _capturing.pop()
 
     def replay(self):
+        for counter in _counting:
+            counter.launches.append("graph")
         with plain_torch():
             for step in self.steps:
                 step()

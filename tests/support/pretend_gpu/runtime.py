@@ -9,6 +9,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import torchvision  # noqa: F401 (it must see the real torch)
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
@@ -69,6 +70,27 @@ def _with_boolean_masks(name, position):
     setattr(interpreter.InterpreterBuilder, name, call)
 
 
+@functools.cache
+def _binder(kernel):
+    return triton.JITFunction(kernel.fn, **kernel.kwargs).create_binder()[-1]
+
+
+@functools.cache
+def _compile(kernel, _variant):
+    if hook := triton.knobs.runtime.jit_cache_hook:
+        hook(fn=types.SimpleNamespace(name=kernel.__name__))
+
+
+def _launching(run):
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        """Triton's own binder tells the variants apart, by constants, types and alignment."""
+        with graphs.plain_torch():
+            _compile(kernel, str(_binder(kernel)(*args, **kwargs)[1:]))
+        graphs.launch(functools.partial(run, kernel, grid=grid, warmup=warmup), *args, **kwargs)
+
+    return launch
+
+
 def install():
     answers = dict(
         is_available=True, device_count=1, current_device=0, is_bf16_supported=True,
@@ -112,6 +134,5 @@ def install():
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = _returning(None)
     _with_boolean_masks("create_masked_load", 2)
     _with_boolean_masks("create_masked_store", 3)
-    run = InterpretedFunction.run
-    InterpretedFunction.run = lambda kernel, *a, **k: graphs.launch(functools.partial(run, kernel), *a, **k)
+    InterpretedFunction.run = _launching(InterpretedFunction.run)
     Placement().__enter__()

@@ -1,5 +1,6 @@
 """What the pretend GPU changes in SGLang, and how it watches a round."""
 
+import contextlib
 import pkgutil
 
 from sglang.srt.plugins.hook_registry import HookType
@@ -8,6 +9,7 @@ from ddtree_kernels import attention
 from ddtree_patches import hooks
 from ddtree_patches.cpu.gdn import TorchGDN
 from tests.support.pretend_gpu.device import forbid_syncs
+from tests.support.pretend_gpu.graphs import Counter
 from tests.support.watched_server import watch_rounds
 
 
@@ -35,12 +37,20 @@ def _exists(name):
         return False
 
 
+@contextlib.contextmanager
+def _counted_without_syncs(where):
+    with forbid_syncs(where), Counter() as counter:
+        yield
+    print(f"{len(counter.launches)} launches ({' '.join(counter.launches)})", end=", ")
+
+
 def install():
-    watch_rounds(forbid_syncs)
+    watch_rounds(_counted_without_syncs)
     from sglang_ddtree import costs, widths
 
     attention._PROGRAMS = 8  # the interpreter runs programs one after another
-    # Two widths, timed briefly.
-    widths._AUTO["cuda"], costs._PASSES = (6, 12), range(1, 2)
+    # Two widths, timed briefly. The wider one does not fit a full batch.
+    widths._AUTO["cuda"], widths._ROWS, costs._PASSES = (6, 12), 12, range(1, 2)
+    costs._LONG_CONTEXT["cuda"] = 70
     # The previous release lacks some of these.
     hooks.apply({name: (HookType.REPLACE, new) for name, new in _REPLACED.items() if _exists(name)})
