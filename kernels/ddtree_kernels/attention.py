@@ -267,20 +267,18 @@ def attend_tree_torch(queries: torch.Tensor, layer: Layer, prefix: Prefix, block
 def _attend_torch(
     queries: torch.Tensor, layer: Layer, slots: torch.Tensor, visible: torch.Tensor
 ) -> torch.Tensor:
-    # For a single row, PyTorch's CPU attention is twice as fast in fp32 as in bf16.
-    dtype, work_dtype = queries.dtype, torch.float32 if len(queries) == 1 else queries.dtype
-    keys, values = (cache.index_select(0, slots).to(work_dtype).transpose(0, 1)[None] for cache in layer[:2])
-    queries, scale = queries.to(work_dtype).transpose(0, 1)[None], layer.scale * layer.key_scale
+    keys, values = (
+        cache.index_select(0, slots).to(queries.dtype).transpose(0, 1)[None] for cache in layer[:2]
+    )
+    (nodes, heads, dim), scale = queries.shape, layer.scale * layer.key_scale
+    # A single node is fastest with the query heads of one key head as rows of one matrix.
+    rows = queries.transpose(0, 1).reshape(1, keys.shape[1] if nodes == 1 else heads, -1, dim)
     if layer.soft_cap:
         # As an additive mask: the difference between the capped scores and the plain ones.
-        scores = queries @ keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1).mT * scale
+        scores = rows @ keys.repeat_interleave(rows.shape[1] // keys.shape[1], 1).mT * scale
         capped = layer.soft_cap * (scores / layer.soft_cap).tanh()
         visible = (capped - scores).masked_fill(~visible, -math.inf)
-    output = (
-        torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, visible, scale=scale, enable_gqa=True
-        )[0]
-        .transpose(0, 1)
-        .to(dtype)
-    )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    output = attend(rows, keys, values, visible, scale=scale, enable_gqa=True)
+    output = output.reshape(heads, nodes, dim).transpose(0, 1)
     return output if layer.value_scale == 1 else output * layer.value_scale

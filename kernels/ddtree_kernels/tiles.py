@@ -18,7 +18,7 @@ def load_logits(row_ptr, tokens, valid):
 
 
 def load_logits_torch(logits: torch.Tensor) -> torch.Tensor:
-    return logits.float().nan_to_num(-LIMIT.value).clamp_(-LIMIT.value, LIMIT.value)
+    return logits.to(torch.float32, copy=True).nan_to_num_(-LIMIT.value).clamp_(-LIMIT.value, LIMIT.value)
 
 
 @triton.jit

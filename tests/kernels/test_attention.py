@@ -64,6 +64,7 @@ def attend_each_path(tree, queries, layer, prefix, block):
 
 CASES = {
     "plain": {},
+    "one node": dict(nodes=1, soft_cap=2.0),
     "two nodes": dict(nodes=2, heads=(1, 1)),
     "past a tile": dict(nodes=65, lens=(129,)),
     "odd head size": dict(dim=80, lens=(33,)),

@@ -83,10 +83,11 @@ def feature_answers(served):
     """All features at once, so that each shares its batches with others."""
     requests = {name: dict(prompt=cases.PROMPT) | case for name, case in cases.FEATURES.items()}
     # Also in plain decoding, an untruncated seeded draw changes if its batch holds a truncated one.
-    alone = {
-        name: served.client.generate(**requests.pop(name)) for name in ("seeded", "seeded with logprobs")
-    }
-    return alone | dict(zip(requests, served.client.generate_all(requests.values()), strict=True))
+    alone = {name: requests.pop(name) for name in ("seeded", "seeded with logprobs")}
+    alone["free, alone"] = requests["free"]
+    with served.client.fault("fixed weights"):
+        answers = {name: served.client.generate(**case) for name, case in alone.items()}
+        return answers | dict(zip(requests, served.client.generate_all(requests.values()), strict=True))
 
 
 @pytest.mark.parametrize("feature", cases.FEATURES)
@@ -102,10 +103,15 @@ def test_a_feature_gives_the_plain_servers_answer_and_still_speculates(served, f
         assert answer["meta_info"]["spec_accept_length"] > 1.2
 
 
-def test_a_free_request_speculates_about_as_well_beside_features_as_alone(served, feature_answers):
-    beside, alone = feature_answers["free"], served.client.generate(cases.PROMPT)
-    assert max(seen["batch"] for seen in served.client.rounds(beside)) >= 4
-    assert beside["meta_info"]["spec_verify_ct"] <= 1.3 * alone["meta_info"]["spec_verify_ct"]
+def test_a_free_request_speculates_beside_features_as_it_does_alone(served, feature_answers):
+    """The scorer's weights are all that requests share, and they are held still."""
+    beside, alone = (served.client.rounds(feature_answers[name]) for name in ("free", "free, alone"))
+    assert max(seen["batch"] for seen in beside) >= 4
+    ends = [
+        [seen["prefix"] for seen in rounds if seen["prefix"] < len(cases.PROMPT) + 39]
+        for rounds in (beside, alone)
+    ]
+    assert ends[0] == ends[1]
 
 
 def test_metrics_count_what_the_rounds_accepted(served):

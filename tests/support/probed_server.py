@@ -24,7 +24,7 @@ def injected(worker, fault):
     from sglang_ddtree import worker as worker_module
     from sglang_ddtree.backends import attention
 
-    project, real_block = worker.draft_tail.project, attention.Block
+    project, learn, real_block = worker.draft_tail.project, worker.scorer.learn, attention.Block
 
     def causal_block(slots, depths, mask):
         return real_block(
@@ -49,12 +49,17 @@ def injected(worker, fault):
         logits = project(hidden, size).round()
         return logits + torch.rand(logits.shape, generator=torch.Generator().manual_seed(os.getpid())) * 1e-6
 
+    def learn_only_text(*args):
+        learn(*args)
+        worker.scorer.reset()
+
     patches = {
         "mask": (attention, "Block", causal_block),
         "positions": (worker, "positions", in_row_order),
         "kv": (worker.model_runner.token_to_kv_pool, "move_kv_cache", lambda *_: None),
         "state": (worker_module, "commit_mamba_states_after_verify", commit_as_chain),
         "nan drafter": (worker.draft_tail, "project", poisoned),
+        "fixed weights": (worker.scorer, "learn", learn_only_text),
         "near ties": (worker.draft_tail, "project", nudged),
     }
     with mock.patch.object(*patches[fault]) if fault else contextlib.nullcontext():
