@@ -30,7 +30,7 @@ _SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 _FEATURES: dict[str, dict[str, Any]] = {
     "greedy": {},
     "sampled": _SAMPLED,
-    "grammar": {"regex": r"[A-Za-z0-9 .,:=+*/$\n-]*"},
+    "grammar": {"regex": r"[A-Za-z0-9 .,:=+*/$\n-]{2000}"},  # too long to end
     "logprobs": {},
     "seed": _SAMPLED | {"sampling_seed": 1},
     "penalties": {"frequency_penalty": 0.1, "presence_penalty": 0.1, "repetition_penalty": 1.02},

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -99,4 +100,8 @@ def engine(arm: str, target: Path, drafter: Path, flags: list[str]) -> Iterator[
                 body = _native([question.text for question in questions], sampling, logprobs)
                 return list(map(_native_usage, running.generate(body.pop("text"), **body)))
 
-            yield {"engine": Interface(ask, running.flush_cache)}
+            def flush_cache() -> None:
+                while not running.flush_cache().success:  # the scheduler may still be a round ahead
+                    time.sleep(0.05)
+
+            yield {"engine": Interface(ask, flush_cache)}

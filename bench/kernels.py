@@ -273,7 +273,7 @@ def attention_cases(sizes: Sizes) -> Iterator[Case]:
     """One layer at batch 1. The peer is FlashInfer's causal attention over the same rows and keys."""
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-    from sglang_ddtree.backends.libraries import FlashInferPrefix
+    from sglang_ddtree.backends.libraries import FlashInferPrefix, workspaces_from
 
     nodes = sizes.rows[0]
     tree, queries = _Round(1, nodes, 1024).tree, _random(nodes, 24, 256)
@@ -292,7 +292,9 @@ def attention_cases(sizes: Sizes) -> Iterator[Case]:
                 q_data_type=queries.dtype,
                 kv_data_type=dtype,
             )
-            library = FlashInferPrefix(workspace, slots, torch.zeros_like(slots[:2]), graphed=True)
+            library = FlashInferPrefix(
+                workspaces_from(workspace), slots, torch.zeros_like(slots[:2]), graphed=True
+            )
             library.plan(torch.tensor([context]), nodes, **shapes)
             causal = BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
             query_starts, key_starts, ones = (

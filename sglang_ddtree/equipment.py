@@ -77,9 +77,13 @@ class EquippedHost(DFlashHost):
         # A round can leave one checkpoint of recurrent state, so a path must not cross two.
         return Mixed(sizes, table.read(path) if path else None, get_exec().mamba.mamba_track_interval)
 
-    def _capture_other_widths(self) -> None:
-        """SGLang has captured the base width's graphs."""
+    def capture_other_widths(self) -> None:
+        """If SGLang has just captured the base width's graphs, at start or for new weights."""
         base = self.model_runner.decode_cuda_graph_runner
+        if self.device == "cpu" or base is None or base in self.graphs.values():
+            return
+        for old in self.graphs.values():
+            old.backend.cleanup()
         self.graphs = {self.widths.base: base}
         for nodes in self.widths.every:
             if nodes not in self.graphs and self.widths.graphed(nodes, base.capture_bs, self.capacity):
@@ -87,8 +91,7 @@ class EquippedHost(DFlashHost):
                 logger.info("DDTREE captured budget %d at batch sizes %s.", nodes - 1, graphs.capture_bs)
 
     def init_cuda_graphs(self) -> None:
-        if self.device != "cpu" and self.model_runner.decode_cuda_graph_runner is not None:
-            self._capture_other_widths()
+        self.capture_other_widths()
         self.fed_blocks = sorted(
             {
                 bs * self.scorer.longest_path(nodes) // self.block_size
@@ -119,11 +122,8 @@ class EquippedHost(DFlashHost):
         return padded or dict.fromkeys(self.widths.fitting(bs, self.capacity), bs)
 
     def use_width(self, nodes: int) -> None:
-        runner = self.model_runner
-        if self.graphs and runner.decode_cuda_graph_runner not in self.graphs.values():
-            self._capture_other_widths()  # SGLang has captured anew, after an update of the weights
         if nodes in self.graphs:
-            runner.decode_cuda_graph_runner = self.graphs[nodes]
+            self.model_runner.decode_cuda_graph_runner = self.graphs[nodes]
         if nodes != self.nodes:
             self.nodes = nodes
             self.draft_tail.limit(self.trees[nodes])

@@ -39,10 +39,10 @@ class DDTree(CustomSpecAlgo):
 
 def _worker_class(_: Any) -> type:
     releases.adapt_for_worker()
-    from ddtree_patches import gdn_memory, graphs, seeds, startup
+    from ddtree_patches import gdn_memory, graphs, seeds, startup, weights
     from sglang_ddtree.worker import DDTreeWorker
 
-    hooks.apply({**gdn_memory.HOOKS, **graphs.HOOKS, **seeds.HOOKS, **startup.HOOKS})
+    hooks.apply({**gdn_memory.HOOKS, **graphs.HOOKS, **seeds.HOOKS, **startup.HOOKS, **weights.HOOKS})
     return DDTreeWorker
 
 

@@ -18,11 +18,20 @@ from ddtree_kernels.attention import Block, Layer, Partial, attend_block
 from sglang_ddtree.backends.attention import TreeAttention, TreeSource
 
 
+def workspaces_from(floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every pass is planned just before it runs, so all sizes can share one buffer for plans."""
+    return floats, floats.new_empty(8 << 20, dtype=torch.uint8)
+
+
 class FlashInferPrefix:
     """FlashInfer's paged attention for one batch size, over one-token pages at any page size."""
 
     def __init__(
-        self, workspace: torch.Tensor, slots: torch.Tensor, starts: torch.Tensor, graphed: bool
+        self,
+        workspaces: tuple[torch.Tensor, torch.Tensor],
+        slots: torch.Tensor,
+        starts: torch.Tensor,
+        graphed: bool,
     ) -> None:
         """`plan` writes the requests' offsets in `slots` to starts, int32 [bs + 1]."""
         self.slots, self.starts, self.graphed = slots, starts, graphed
@@ -33,8 +42,9 @@ class FlashInferPrefix:
             paged_kv_last_page_len_buf=torch.ones_like(starts[1:]),
         )
         self.wrapper = BatchPrefillWithPagedKVCacheWrapper(
-            workspace, "NHD", use_cuda_graph=graphed, backend="fa2", **(buffers if graphed else {})
+            workspaces[0], "NHD", use_cuda_graph=graphed, backend="fa2", **(buffers if graphed else {})
         )
+        self.wrapper.reset_workspace_buffer(*workspaces)
 
     def plan(self, lens_cpu: torch.Tensor, nodes: int, **shapes: Any) -> None:
         """Given its tensors on the host, FlashInfer copies nothing back from the device."""
@@ -78,8 +88,8 @@ class FlashInferTreeAttention(TreeAttention):
             q_data_type=runner.dtype,
             kv_data_type=runner.kv_cache_dtype,
         )
-        self.workspace = workspace
-        self.eager = FlashInferPrefix(workspace, self.slots, self.starts, graphed=False)
+        self.workspaces = workspaces_from(workspace)
+        self.eager = FlashInferPrefix(self.workspaces, self.slots, self.starts, graphed=False)
         self.graphed: dict[tuple[int, int], FlashInferPrefix] = {}
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
@@ -90,7 +100,7 @@ class FlashInferTreeAttention(TreeAttention):
         bs, _ = shape = forward_batch.batch_size, forward_batch.spec_info.draft_token_num
         if shape not in self.graphed:
             self.graphed[shape] = FlashInferPrefix(
-                self.workspace, self.slots, self.starts[: bs + 1], graphed=True
+                self.workspaces, self.slots, self.starts[: bs + 1], graphed=True
             )
         self._plan(self.graphed[shape], forward_batch)
 

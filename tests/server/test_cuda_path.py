@@ -37,6 +37,7 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
     auto = REAL or backend != "fa3"
     flags += "" if auto else " --speculative-ddtree-budget 7"
     flags += " --speculative-ddtree-scorer marginal" * (backend == "triton")
+    flags += " --admin-api-key secret" * (kind == "dense")
     drafter = selector_drafter if backend == "fa3" else drafter
     launcher = "tests.support.watched_server" if REAL else "tests.support.pretend_gpu.server"
     with start(scratch, target, flags, drafter, launcher, gpu=True) as client:
@@ -48,6 +49,11 @@ def test_rounds_are_exact_in_graphs_and_wait_for_nothing(
         sampling = [dict(max_new_tokens=3, ignore_eos=True, top_k=5, top_p=0.9)] * 2
         sampled = client.http.generate(input_ids=prompts[:2], sampling_params=sampling)
         assert [len(answer["output_ids"]) for answer in sampled] == [3, 3]
+        if kind == "dense":
+            captures, client.http.api_key = client.log().count("DDTREE captured"), "secret"
+            client.post("/update_weights_from_disk", model_path=str(target), recapture_cuda_graph=True)
+            assert client.log().count("DDTREE captured") == 2 * captures > 0
+            assert_greedy(client, model, prompts[1:2], 5, MARGIN)
         log = client.log()
         if backend == "triton" and not REAL:
             # A grammar reads the tree on the host, so the watch must stop this round.

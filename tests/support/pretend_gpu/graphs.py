@@ -89,6 +89,9 @@ class Graph:
             for step in self.steps:
                 step()
 
+    def reset(self):
+        self.steps = None
+
     def raw_cuda_graph_exec(self):
         return 0
 
