@@ -1,16 +1,10 @@
 """PyTorch forms of the small Triton kernels that SGLang launches on any device."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookType
 
 from ddtree_patches.hooks import Hooks
-
-
-def _nothing(*_: Any) -> None:
-    pass
 
 
 def _assign_slots(
@@ -23,15 +17,6 @@ def _assign_slots(
 ) -> None:
     for request, start, own in zip(requests, starts, slots.split((ends - starts).tolist()), strict=True):
         table[request, start : start + len(own)] = own
-
-
-def _move_slots(pool: Any, targets: torch.Tensor, sources: torch.Tensor) -> None:
-    """Most of a path is in place already, and NumPy copies a few rows faster than PyTorch."""
-    moved = targets != sources
-    to, origin = targets[moved].numpy(), sources[moved].numpy()
-    for cache in (*pool.k_buffer, *pool.v_buffer) if len(to) else ():
-        rows = cache.view(torch.uint8).numpy()
-        rows[to] = rows[origin]
 
 
 def _sigmoid_gate(values: torch.Tensor, gates: torch.Tensor, inplace: bool = False) -> torch.Tensor:
@@ -75,9 +60,4 @@ HOOKS: Hooks = {
         _assign_slots,
     ),
     "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": (HookType.REPLACE, _murmur3),
-    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._move_kv_cache_impl": (HookType.REPLACE, _move_slots),
-    "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
-        HookType.REPLACE,
-        _nothing,
-    ),
 }

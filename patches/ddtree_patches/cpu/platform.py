@@ -56,6 +56,11 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
             if hasattr(module, "use_table_qk_norm_rope"):  # a Triton kernel in bf16 drafters
                 vars(module)["use_table_qk_norm_rope"] = False
 
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        from ddtree_patches.cpu.pool import TorchKVPool
+
+        return TorchKVPool if kind == "mha" else None
+
     def get_speculative_cache_locs_fn(self) -> Any:
         from ddtree_patches.cpu.baselines import window_slots
 
