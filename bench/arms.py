@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sglang_ddtree.client import Client
 from sglang_ddtree.server import device, serve
 from sglang_ddtree.server_flags import ServerFlags, words
@@ -23,3 +25,8 @@ def serve_arm(
     log = Path(tempfile.mkdtemp(prefix=f"bench-{arm}-")) / "server.log"
     with serve(arm_flags(arm, target, drafter, flags), log, **options) as url:
         yield Client(url)
+
+
+def scheduler_mib() -> float:
+    children = psutil.Process().children(recursive=True)
+    return sum(child.memory_info().rss for child in children if "scheduler" in child.name()) / 2**20

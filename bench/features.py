@@ -15,9 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from bench import interfaces, public, tiny_models
+from bench.arms import scheduler_mib
 from bench.interfaces import Interface, Question
 from bench.record import RESULTS, Record
 from sglang_ddtree.demo_model import DRAFTER, download_target
@@ -110,9 +109,7 @@ def run(start: Callable, arm: str, options: argparse.Namespace, flags: list[str]
                 for feature in list(_FEATURES)[: load.features] if name in options.interfaces else ():
                     figures = measure(running[name], questions, load.at_once, feature)
                     rows.append(dict(interface=name, load=load_name, feature=feature, **figures))
-            family = psutil.Process().children(recursive=True)
-            scheduler = next(process for process in family if "scheduler" in process.name())
-            rows[0]["scheduler_mib"] = scheduler.memory_info().rss >> 20
+            rows[0]["scheduler_mib"] = round(scheduler_mib())
     return rows
 
 

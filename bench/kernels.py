@@ -12,7 +12,7 @@ from triton.testing import do_bench_cudagraph
 
 from bench.record import RESULTS, Record, quantiles
 from ddtree_kernels import attention, gdn
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from ddtree_kernels.ops import KERNELS
 from ddtree_kernels.sample import DRAWS, Law
 from ddtree_kernels.tree import Growth, Tree

@@ -14,9 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from bench.arms import serve_arm
+from bench.arms import scheduler_mib, serve_arm
 from bench.record import RESULTS, Record
 from bench.tiny_models import save_drafter, save_target
 from sglang_ddtree.client import Client
@@ -59,11 +57,6 @@ def stream(client: Client, request: dict[str, Any], abort_after: int | None) -> 
         if count == abort_after:
             client.request("/abort_request", {"rid": event["meta_info"]["id"]})
     return event
-
-
-def scheduler_mib() -> float:
-    children = psutil.Process().children(recursive=True)
-    return sum(child.memory_info().rss for child in children if "scheduler" in child.name()) / 2**20
 
 
 def soak(client: Client, total: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from sglang_ddtree.settings import MAX_BLOCK
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from ddtree_kernels.tree import Growth, Tree
 from sglang_ddtree.scorers import Marginal
 

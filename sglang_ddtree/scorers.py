@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ddtree_kernels import mixture, ngrams
+from ddtree_kernels import evidence, ngrams
 from ddtree_kernels.accept import Accepted
-from ddtree_kernels.mixture import Drafts, Evidence, Mixture
+from ddtree_kernels.evidence import Drafts, Evidence, Mixture
 from ddtree_kernels.ops import ops_for
 from ddtree_kernels.tree import Growth
 
@@ -63,7 +63,7 @@ class Mixed(Marginal):
     def __init__(self, sizes: Sizes, table: torch.Tensor | None = None, longest: int = _LONGEST_PATH) -> None:
         super().__init__(sizes)
         self.longest = min(longest, _LONGEST_PATH)
-        self.k = min(mixture.MOST_DRAFTED, sizes.vocab)
+        self.k = min(evidence.MOST_DRAFTED, sizes.vocab)
         buckets = min(_MOST_BUCKETS, triton.next_power_of_2(2 * sizes.context))
         self.mixture = Mixture(
             ngrams.Texts.empty(sizes.requests, buckets, sizes.device),
@@ -100,14 +100,14 @@ class Mixed(Marginal):
 
 def _first_weights() -> torch.Tensor:
     """Close to the drafter's own marginals, which is right for a strong one and soon mended for a weak."""
-    weights = torch.zeros(2, mixture.SITUATIONS.value, mixture.SOURCES.value, 2, device="cpu")
+    weights = torch.zeros(2, evidence.SITUATIONS.value, evidence.SOURCES.value, 2, device="cpu")
     biases, slopes = weights.unbind(-1)
-    guesses, table, past = ngrams.FIRST_GUESS.value, ngrams.FIRST_TABLE.value, mixture.PAST_BLOCK.value
+    guesses, table, past = ngrams.FIRST_GUESS.value, ngrams.FIRST_TABLE.value, evidence.PAST_BLOCK.value
     biases[..., :guesses], slopes[..., :guesses] = 0.8, 0.2
     biases[..., guesses:table], slopes[..., guesses:table] = 0.6, 0.4
     biases[..., table : ngrams.LOOKUPS.value], slopes[..., table : ngrams.LOOKUPS.value] = 0.9, 0.3
-    biases[..., mixture.REPEAT.value] = -1
-    for source in (mixture.DRAFTER.value, mixture.OTHER.value):
+    biases[..., evidence.REPEAT.value] = -1
+    for source in (evidence.DRAFTER.value, evidence.OTHER.value):
         slopes[..., source], slopes[:, past, source] = 0.9, 0.1
-    biases[:, past, :guesses], biases[:, past, mixture.OTHER.value] = 1.6, 3
+    biases[:, past, :guesses], biases[:, past, evidence.OTHER.value] = 1.6, 3
     return weights

@@ -13,7 +13,7 @@ from bench.record import RESULTS, Record
 from bench.replay.record import Recording, load
 from bench.replay.strong import chain_tau, strengthen
 from ddtree_kernels.accept import follow_torch
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from ddtree_kernels.tree import Growth, Tree, link_torch
 from sglang_ddtree import table
 from sglang_ddtree.demo_model import download_target

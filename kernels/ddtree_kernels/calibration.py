@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ddtree_kernels.accept import Accepted
-from ddtree_kernels.mixture import (
+from ddtree_kernels.evidence import (
     ITEM_SOURCES,
     ITEMS,
     NO_TOKEN,

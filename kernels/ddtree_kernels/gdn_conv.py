@@ -25,29 +25,13 @@ def _load_input(inputs_ptr, row_stride, window_ptr, lineage_ptr, depths, channel
 
 @triton.jit
 def _convolve(
-    inputs_ptr,
-    row_stride,
-    window_ptr,
-    weights_ptr,
-    lineage_ptr,
-    depths,
-    channels,
-    wanted,
-    C: tl.constexpr,
-    W: tl.constexpr,
-):
+    inputs_ptr, row_stride, window_ptr, weights_ptr, lineage_ptr, depths, channels, wanted,
+    C: tl.constexpr, W: tl.constexpr,
+):  # fmt: skip
     total = tl.zeros(wanted.shape, tl.float32)
     for tap in tl.static_range(W):
-        inputs = _load_input(
-            inputs_ptr,
-            row_stride,
-            window_ptr,
-            lineage_ptr,
-            depths - (W - 1 - tap),
-            channels,
-            wanted,
-            W,
-        )
+        earlier = depths - (W - 1 - tap)
+        inputs = _load_input(inputs_ptr, row_stride, window_ptr, lineage_ptr, earlier, channels, wanted, W)
         total += inputs * tl.load(weights_ptr + channels * W + tap, channels < C, 0.0).to(tl.float32)
     return total * tl.sigmoid(total)
 

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddtree_kernels import mixture, ngrams, tally
+from ddtree_kernels import evidence, ngrams, tally
 from ddtree_kernels.candidates import top_candidates_torch
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from ddtree_kernels.ops import KERNELS, TWINS
 from ddtree_kernels.tree import Growth, Tree
 from sglang_ddtree import table
@@ -86,7 +86,7 @@ def test_with_no_other_source_it_is_the_papers_tree(nodes, seed):
     logits = torch.randn(1, BLOCK - 1, 16, generator=torch.Generator().manual_seed(seed)) * 3
     scorer, drafts = make_scorer(nodes), make_drafts([0], logits)
     weights = scorer.mixture.weights.zero_()
-    weights[..., [mixture.DRAFTER.value, mixture.OTHER.value], 1] = 1
+    weights[..., [evidence.DRAFTER.value, evidence.OTHER.value], 1] = 1
     assert paths(grow(scorer, drafts)) == paths(build(TWINS, drafts.roots, *drafts[2:4], nodes))
 
 
@@ -144,7 +144,7 @@ def test_a_source_that_misleads_fades():
     """The drafter is always right, and the text never repeats what followed before."""
     scorer, root = make_scorer(8), 0
     scorer.admit(1, torch.randint(VOCAB, (200,)), False)
-    before = scorer.mixture.weights[0, mixture.AT_ROOT.value, 0, 0].item()
+    before = scorer.mixture.weights[0, evidence.AT_ROOT.value, 0, 0].item()
     for step in range(150):
         logits = torch.randn(1, BLOCK - 1, VOCAB) * 2
         tree = grow(scorer, drafts := make_drafts([root], logits))
@@ -152,7 +152,7 @@ def test_a_source_that_misleads_fades():
         path = TWINS.follow(tree, truths[tree.depths])
         scorer.learn(drafts.requests, path, torch.tensor([200 + 8 * step]))
         root = int(path.bonus)
-    assert abs(scorer.mixture.weights[0, mixture.AT_ROOT.value, 0, 0]) < before / 2
+    assert abs(scorer.mixture.weights[0, evidence.AT_ROOT.value, 0, 0]) < before / 2
 
 
 def test_a_selectors_pairs_choose_the_child_by_its_parent():

@@ -20,7 +20,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from ddtree_kernels import attention, gdn
-from ddtree_kernels.mixture import Drafts
+from ddtree_kernels.evidence import Drafts
 from ddtree_kernels.ops import KERNELS
 from ddtree_kernels.sample import DRAWS, Law
 from ddtree_kernels.tree import Growth, Tree
