@@ -36,4 +36,5 @@ test-rest: setup
 	$(BIN)/pytest --ignore tests/kernels
 
 test-previous: .venv-previous/ready
-	.venv-previous/bin/pytest tests/server/test_tiny_targets.py -k "hybrid and not dense"
+	.venv-previous/bin/pytest tests/server/test_tiny_targets.py tests/server/test_smollm2.py \
+		-k "(hybrid and not dense) or demo"
