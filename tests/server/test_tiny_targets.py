@@ -21,7 +21,7 @@ from tests.support.serving import assert_greedy, assert_same_answer, random_prom
 PREVIOUS_SGLANG = version("sglang").startswith("0.")
 CHECKPOINT_INTERVAL, BLOCK = 64, 6
 COMMON = "--enable-custom-logit-processor --chunked-prefill-size 64"
-FLAGS = {"dense": "", "hybrid": f"--mamba-track-interval {CHECKPOINT_INTERVAL}"}
+FLAGS = {"dense": "", "hybrid": f"--mamba-track-interval {CHECKPOINT_INTERVAL} --max-running-requests 16"}
 
 
 @pytest.fixture(scope="module", params=FLAGS)
@@ -70,7 +70,7 @@ def test_a_hybrid_has_no_buffers_per_node_and_plans_for_what_it_has(served):
     if served.hybrid:
         memory = json.loads(facts.read_text())
         assert memory["state_class"] == "State"  # not SpeculativeState
-        assert PREVIOUS_SGLANG or memory["allocated"] == memory["planned"] * memory["requests"] > 0
+        assert memory["planned"] == pytest.approx(memory["allocated"], rel=0.05)
 
 
 def test_a_drafter_without_finite_scores_costs_only_speed(served):

@@ -134,9 +134,10 @@ def probe_memory(scheduler):
         states = runner.attn_backend.linear_attn_backend.state_pool.mamba_cache
         facts = dict(
             state_class=type(states).__name__,
-            allocated=sum(part.nbytes for part in runner.attn_backend.saved),
-            planned=getattr(runner.kv_cache_configurator, "extra_mamba_cache_bytes_per_request_row", None),
-            requests=runner.max_running_requests,
+            allocated=sum(
+                part.nbytes for part in (*runner.attn_backend.saved, *states.conv, states.temporal)
+            ),
+            planned=(1 - runner.kv_cache_configurator._handle_max_mamba_cache(1)) * 2**30,
         )
         (FOLDER / "memory.json").write_text(json.dumps(facts))
 
